@@ -1,0 +1,1 @@
+"""The YAML files of datasets and trainers."""

@@ -1,0 +1,91 @@
+"""Stored files: written whole or not at all, and carrying a format number."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import platformdirs
+import safetensors
+import safetensors.torch
+from filelock import FileLock
+from torch import Tensor
+
+from fed._errors import UserError
+
+FORMAT = 1
+
+Tensors = dict[str, Tensor]
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("FEDPROMPT_CACHE") or platformdirs.user_cache_dir("fedprompt")).expanduser()
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def build_folder(folder: Path, fill: Callable[[Path], object]) -> Path:
+    """Have `fill` write into an empty folder that then takes this name, unless the folder exists already."""
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not folder.is_dir():
+                partial = folder.with_name(f".{folder.name}.partial")
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                fill(partial)
+                partial.rename(folder)
+    return folder
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False)
+    write_bytes(path, f"{text}\n".encode())
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with _naming_damage(path):
+        return _without_format(json.loads(path.read_bytes()), path)
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any] | None = None) -> None:
+    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    metadata = {"fedprompt": json.dumps({"format": FORMAT, **(record or {})})}
+    write_bytes(path, safetensors.torch.save(copies, metadata))
+
+
+def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
+    with _naming_damage(path), safetensors.safe_open(path, "pt") as file:
+        record = _without_format(json.loads(file.metadata()["fedprompt"]), path)
+        return {name: file.get_tensor(name) for name in file.keys()}, record  # noqa: SIM118
+
+
+def _without_format(record: dict[str, Any], path: Path) -> dict[str, Any]:
+    if (found := record.pop("format")) > FORMAT:
+        raise UserError(f"{path} has format {found}, but this release reads up to {FORMAT}; upgrade fedprompt")
+    return record
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+        raise UserError(
+            f"{path} is missing or damaged ({error}); restore it, or start again with another OUTPUT_DIR"
+        ) from error

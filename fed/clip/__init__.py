@@ -1,0 +1,1 @@
+"""The frozen backbone: its weights, the one text encoder, and cached image features."""

@@ -1,0 +1,1 @@
+"""Images, partitions, test streams, corruptions and views."""

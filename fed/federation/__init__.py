@@ -1,0 +1,1 @@
+"""The one round loop, with its server, clients and back ends."""

@@ -1,0 +1,1 @@
+"""Adaptation of a deployed client to an unlabelled stream."""

@@ -1,0 +1,1 @@
+"""One file per method. Importing a file registers what it defines."""
