@@ -1,0 +1,116 @@
+"""Snow, frost and fog: random layers laid over pixels in [0, 1]."""
+
+import numpy as np
+from scipy import ndimage
+
+from fed.data._filters import Pixels, streak, to_bytes, zoom
+
+_LUMA = (0.299, 0.587, 0.114)
+# Mean colour and contrast (standard deviation) of random crops of ImageNet-C's five frost photographs.
+_FROST_LOOKS = (
+    ((0.31, 0.58, 0.65), 0.06),
+    ((0.77, 0.79, 0.83), 0.08),
+    ((0.77, 0.79, 0.82), 0.08),
+    ((0.57, 0.62, 0.67), 0.10),
+    ((0.40, 0.44, 0.49), 0.14),
+)
+_AREA_PER_CRYSTAL = 450
+
+
+def snow(
+    pixels: Pixels,
+    rng: np.random.Generator,
+    mean: float,
+    deviation: float,
+    flake_size: float,
+    cut: float,
+    radius: int,
+    sigma: float,
+    clear_share: float,
+) -> Pixels:
+    flakes = zoom(rng.normal(mean, deviation, (*pixels.shape[:2], 1)), flake_size)
+    flakes[flakes < cut] = 0
+    flakes = streak(to_bytes(flakes) / 255, radius, sigma, rng.uniform(-135, -45))
+    whitened = np.maximum(pixels, 1.5 * (pixels * _LUMA).sum(axis=2, keepdims=True) + 0.5)
+    return clear_share * pixels + (1 - clear_share) * whitened + flakes + flakes[::-1, ::-1]
+
+
+def fog(pixels: Pixels, rng: np.random.Generator, strength: float, decay: float) -> Pixels:
+    height, width = pixels.shape[:2]
+    cloud = _plasma(max(height, width, 32), decay, rng)[:height, :width, None]
+    brightest = pixels.max()
+    return (pixels + strength * cloud) * brightest / (brightest + strength)
+
+
+def _plasma(least_side: int, decay: float, rng: np.random.Generator) -> Pixels:
+    """A diamond-square map in [0, 1] that wraps around. Its side is a power of two."""
+    corners = np.zeros((1, 1))
+    roughness = 1.0
+    while (side := len(corners)) < least_side:
+        noise = rng.uniform(-roughness, roughness, (3, side, side))
+        across = corners + np.roll(corners, -1, axis=1)
+        down = corners + np.roll(corners, -1, axis=0)
+        centres = (across + np.roll(across, -1, axis=0)) / 4 + noise[0]
+        finer = np.empty((2 * side, 2 * side))
+        finer[::2, ::2] = corners
+        finer[1::2, 1::2] = centres
+        finer[::2, 1::2] = (across + centres + np.roll(centres, 1, axis=0)) / 4 + noise[1]
+        finer[1::2, ::2] = (down + centres + np.roll(centres, 1, axis=1)) / 4 + noise[2]
+        corners = finer
+        # The reference's noise is ω·U(−ω, ω), so dividing ω by the decay divides the noise by its square.
+        roughness /= decay**2
+    return (corners - corners.min()) / np.ptp(corners)
+
+
+def frost(
+    pixels: Pixels, rng: np.random.Generator, image_weight: float, ice_weight: float, shrink: int
+) -> Pixels:
+    """Add a sheet of ice crystals, drawn `shrink` times smaller than they are at 224 px.
+
+    This deviates from the reference, which crops one of five photographs. The crystals here are synthetic,
+    with the mean colour and contrast of one of those photographs, so accuracy under frost is not exactly
+    comparable with published figures.
+    """
+    height, width = pixels.shape[:2]
+    colour, contrast = _FROST_LOOKS[rng.integers(len(_FROST_LOOKS))]
+    # The sheet wraps around, so a large image can repeat it without seams.
+    side = min(max(height, width, 32), 480 // shrink)
+    # The reference shrinks its photographs without smoothing, which leaves them grainy.
+    sheet = _ice_sheet(side * shrink, rng)[::shrink, ::shrink]
+    ice = sheet[np.ix_(np.arange(height) % side, np.arange(width) % side)]
+    return image_weight * pixels + ice_weight * np.clip(contrast * ice[..., None] + colour, 0, 1)
+
+
+def _ice_sheet(side: int, rng: np.random.Generator) -> Pixels:
+    """Feathery crystals over a haze, with mean 0 and deviation 1. Points are complex numbers, x + iy."""
+    crystals = side**2 // _AREA_PER_CRYSTAL
+    along = np.linspace(0, 1, 64)
+    length = rng.uniform(20, 64, (crystals, 1))
+    heading = np.exp(
+        1j * (rng.uniform(0, 2 * np.pi, (crystals, 1)) + rng.normal(0, 0.5, (crystals, 1)) * along)
+    )
+    root = rng.uniform(0, side, (crystals, 1)) + 1j * rng.uniform(0, side, (crystals, 1))
+    stems = root + np.cumsum(heading * length / len(along), axis=1)
+
+    # Barbs leave both sides of the stem at 60°, as ice does, and shorten towards its tip.
+    forks = slice(3, None, 6)
+    barb = (0.3 * length * (1.1 - along) * heading)[:, forks, None] * np.exp(
+        [1j * np.pi / 3, -1j * np.pi / 3]
+    )
+    barb *= rng.uniform(0.4, 1, barb.shape)
+    barbs = stems[:, forks, None, None] + barb[..., None] * np.linspace(0, 1, 16)
+
+    points = np.hstack([stems, barbs.reshape(crystals, -1)])
+    spacing = np.hstack(
+        [
+            np.broadcast_to(length / len(along), stems.shape),
+            np.repeat(abs(barb).reshape(crystals, -1) / 16, 16, axis=1),
+        ]
+    )
+    shine = rng.uniform(0.3, 1, (crystals, 1)) ** 2
+    cells = np.floor(points.imag).astype(int) % side * side + np.floor(points.real).astype(int) % side
+    ice = np.bincount(cells.ravel(), (shine * spacing).ravel(), side**2).reshape(side, side)
+    ice = np.tanh(1.5 * ndimage.gaussian_filter(ice, 0.5, mode="wrap"))
+    haze = ndimage.uniform_filter(ndimage.uniform_filter(ice, 15, mode="wrap"), 15, mode="wrap")
+    sheet = ice + 0.7 * haze + rng.normal(0, 0.04, ice.shape)
+    return (sheet - sheet.mean()) / sheet.std()
