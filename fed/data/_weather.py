@@ -1,6 +1,7 @@
 """Snow, frost and fog: random layers laid over pixels in [0, 1]."""
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import ndimage
 
 from fed.data._filters import Pixels, streak, to_bytes, zoom
@@ -14,7 +15,7 @@ _FROST_LOOKS = (
     ((0.57, 0.62, 0.67), 0.10),
     ((0.40, 0.44, 0.49), 0.14),
 )
-_AREA_PER_CRYSTAL = 450
+_AREA_PER_CRYSTAL = 200
 
 
 def snow(
@@ -82,35 +83,34 @@ def frost(
 
 
 def _ice_sheet(side: int, rng: np.random.Generator) -> Pixels:
-    """Feathery crystals over a haze, with mean 0 and deviation 1. Points are complex numbers, x + iy."""
-    crystals = side**2 // _AREA_PER_CRYSTAL
-    along = np.linspace(0, 1, 64)
-    length = rng.uniform(20, 64, (crystals, 1))
-    heading = np.exp(
-        1j * (rng.uniform(0, 2 * np.pi, (crystals, 1)) + rng.normal(0, 0.5, (crystals, 1)) * along)
-    )
-    root = rng.uniform(0, side, (crystals, 1)) + 1j * rng.uniform(0, side, (crystals, 1))
-    stems = root + np.cumsum(heading * length / len(along), axis=1)
-
-    # Barbs leave both sides of the stem at 60°, as ice does, and shorten towards its tip.
-    forks = slice(3, None, 6)
-    barb = (0.3 * length * (1.1 - along) * heading)[:, forks, None] * np.exp(
-        [1j * np.pi / 3, -1j * np.pi / 3]
-    )
-    barb *= rng.uniform(0.4, 1, barb.shape)
-    barbs = stems[:, forks, None, None] + barb[..., None] * np.linspace(0, 1, 16)
-
-    points = np.hstack([stems, barbs.reshape(crystals, -1)])
-    spacing = np.hstack(
-        [
-            np.broadcast_to(length / len(along), stems.shape),
-            np.repeat(abs(barb).reshape(crystals, -1) / 16, 16, axis=1),
-        ]
-    )
-    shine = rng.uniform(0.3, 1, (crystals, 1)) ** 2
-    cells = np.floor(points.imag).astype(int) % side * side + np.floor(points.real).astype(int) % side
-    ice = np.bincount(cells.ravel(), (shine * spacing).ravel(), side**2).reshape(side, side)
-    ice = np.tanh(1.5 * ndimage.gaussian_filter(ice, 0.5, mode="wrap"))
-    haze = ndimage.uniform_filter(ndimage.uniform_filter(ice, 15, mode="wrap"), 15, mode="wrap")
-    sheet = ice + 0.7 * haze + rng.normal(0, 0.04, ice.shape)
+    """A square of crystals over a haze, which wraps around, with mean 0 and deviation 1."""
+    points, shine = _crystals(side, rng)
+    rows, columns = np.floor([points.imag, points.real]).astype(int) % side
+    ice = np.bincount(rows * side + columns, shine, side**2).reshape(side, side)
+    # Overlapping crystals saturate instead of adding up to white spots.
+    ice = np.tanh(1.3 * ndimage.gaussian_filter(ice, 0.45, mode="wrap"))
+    haze = ndimage.gaussian_filter(ice, 6, mode="wrap")
+    sheet = ice + 0.5 * haze + rng.normal(0, 0.05, ice.shape)
     return (sheet - sheet.mean()) / sheet.std()
+
+
+def _crystals(side: int, rng: np.random.Generator) -> tuple[NDArray[np.complexfloating], Pixels]:
+    """Points x + iy along feather-shaped crystals, and the light that each point adds."""
+    count = side**2 // _AREA_PER_CRYSTAL
+    each = (count, 1)
+    along = np.linspace(0, 1, 64)
+    length = rng.uniform(15, 64, each)
+    angle = rng.uniform(0, 2 * np.pi, each) + rng.normal(0, 0.5, each) * along
+    stem_steps = np.exp(1j * angle) * length / len(along)
+    stems = rng.uniform(0, side, each) + 1j * rng.uniform(0, side, each) + stem_steps.cumsum(axis=1)
+
+    # Barbs leave both sides of the stem at 60°, as in ice, and shorten towards its tip.
+    forks = np.s_[:, 3::5, None, None]
+    turns = np.exp(1j * np.radians([[60], [-60]]))
+    barb_steps = (stem_steps * (1.1 - along))[forks] * turns
+    barb_steps = np.repeat(barb_steps * rng.uniform(0.3, 1.4, barb_steps.shape), 14, axis=-1)
+    barbs = stems[forks] + barb_steps.cumsum(axis=-1)
+
+    points = np.hstack([stems, barbs.reshape(count, -1)])
+    spacing = np.abs(np.hstack([stem_steps, barb_steps.reshape(count, -1)]))
+    return points.ravel(), (spacing * rng.uniform(0.3, 1, each) ** 2).ravel()
