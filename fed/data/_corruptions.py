@@ -51,9 +51,7 @@ def contrast(pixels: Pixels, rng: np.random.Generator, factor: float) -> Pixels:
 def pixelate(pixels: Pixels, rng: np.random.Generator, factor: float) -> Pixels:
     image = Image.fromarray(to_bytes(pixels))
     coarse = max(1, int(image.width * factor)), max(1, int(image.height * factor))
-    return (
-        np.asarray(image.resize(coarse, Image.Resampling.BOX).resize(image.size, Image.Resampling.BOX)) / 255
-    )
+    return np.asarray(image.resize(coarse, Image.Resampling.BOX).resize(image.size, Image.Resampling.BOX)) / 255
 
 
 def jpeg_compression(pixels: Pixels, rng: np.random.Generator, quality: int) -> Pixels:
@@ -128,9 +126,7 @@ _BY_NAME = {corruption.__name__: corruption for corruption in _SETTINGS}
 CORRUPTIONS: tuple[str, ...] = tuple(_BY_NAME)
 
 
-def corrupt(
-    image: Image.Image, name: str, severity: int, parameter_set: int, rng: np.random.Generator
-) -> Image.Image:
+def corrupt(image: Image.Image, name: str, severity: int, parameter_set: int, rng: np.random.Generator) -> Image.Image:
     """A corrupted RGB copy of `image`, which depends on nothing but the arguments.
 
     Parameter set 32 keeps the image's size. Set 224 resizes its short side to 256 and crops the central 224.

@@ -63,9 +63,7 @@ def _plasma(least_side: int, decay: float, rng: np.random.Generator) -> Pixels:
     return (corners - corners.min()) / np.ptp(corners)
 
 
-def frost(
-    pixels: Pixels, rng: np.random.Generator, image_weight: float, ice_weight: float, shrink: int
-) -> Pixels:
+def frost(pixels: Pixels, rng: np.random.Generator, image_weight: float, ice_weight: float, shrink: int) -> Pixels:
     """Add a sheet of ice crystals, drawn `shrink` times smaller than they are at 224 px.
 
     This deviates from the reference, which crops one of five photographs. The crystals here are synthetic,
