@@ -1,7 +1,37 @@
-"""Federated prompt learning for CLIP, with adaptation at test time."""
+"""Federated prompt learning for CLIP, with adaptation at test time.
+
+The names in `__all__` and the module `fed.dassl` are public. Anything with a leading underscore is private.
+"""
 
 from pathlib import Path as _Path
 
 # In a checkout, trainers/, datasets/ and configs/ lie beside this package; a wheel puts them inside it.
 if not (_Path(__file__).parent / "trainers").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))
+
+from fed._errors import UserError
+from fed._options import Option
+from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
+from fed.clip._backbone import Backbone
+from fed.clip._text import Prompt
+from fed.data._dataset import DatasetBase, Datum
+from fed.federation._trainer import Batch, Classes, Trainer
+from fed.testtime._adapter import Adapter, Deployed, Stream
+
+__all__ = [
+    "ADAPTER_REGISTRY",
+    "DATASET_REGISTRY",
+    "TRAINER_REGISTRY",
+    "Adapter",
+    "Backbone",
+    "Batch",
+    "Classes",
+    "DatasetBase",
+    "Datum",
+    "Deployed",
+    "Option",
+    "Prompt",
+    "Stream",
+    "Trainer",
+    "UserError",
+]

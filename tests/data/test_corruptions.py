@@ -120,9 +120,7 @@ def test_set_32_keeps_any_size(name):
     assert run(flat(0), name).shape == (32, 32, 3)
 
 
-@pytest.mark.parametrize(
-    "name", ["defocus_blur", "glass_blur", "motion_blur", "zoom_blur", "elastic_transform"]
-)
+@pytest.mark.parametrize("name", ["defocus_blur", "glass_blur", "motion_blur", "zoom_blur", "elastic_transform"])
 def test_moving_pixels_about_leaves_a_flat_image_alone(name):
     for height, width in [(1, 1), (3, 50), (32, 32)]:
         assert (run(np.full((height, width, 3), (7, 201, 255)), name) == (7, 201, 255)).all()
@@ -155,9 +153,7 @@ def test_damage_grows_with_severity(name, parameter_set):
         assert (np.diff([0, *damage]) > 0).all()
 
 
-@pytest.mark.parametrize(
-    ("parameter_set", "severity", "sigma"), [(32, 1, 0.04), (32, 5, 0.1), (224, 2, 0.12)]
-)
+@pytest.mark.parametrize(("parameter_set", "severity", "sigma"), [(32, 1, 0.04), (32, 5, 0.1), (224, 2, 0.12)])
 def test_gaussian_noise_has_its_deviation(parameter_set, severity, sigma):
     noisy = run(flat(128, 128), "gaussian_noise", severity, parameter_set)
     assert noisy.mean() == pytest.approx(127.5, abs=0.4)
@@ -309,9 +305,7 @@ def test_elastic_equals_warping_one_pixel_at_a_time(amplitude, sigma, jitter):
     # The centre is (20, 16), and a third of the short side is 11.
     anchors = np.array([(31, 27), (31, 5), (9, 5)])
     moved = anchors + rng.uniform(-jitter, jitter, (3, 2))
-    right, down = (
-        amplitude * ndimage.gaussian_filter(rng.uniform(-1, 1, (33, 40)), sigma, truncate=3) for _ in "xy"
-    )
+    right, down = (amplitude * ndimage.gaussian_filter(rng.uniform(-1, 1, (33, 40)), sigma, truncate=3) for _ in "xy")
     warped, expected = np.zeros_like(pixels), np.zeros_like(pixels)
     for y, x in np.ndindex(33, 40):
         along_edges = np.linalg.solve((moved[1:] - moved[0]).T, (x, y) - moved[0])

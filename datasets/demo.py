@@ -1,0 +1,47 @@
+"""The demonstration: real images and a real, tiny CLIP, with no download."""
+
+from pathlib import Path
+
+from yacs.config import CfgNode
+
+from fed import DATASET_REGISTRY
+from fed._storage import build_folder, cache_root
+
+from .image_folder import ImageFolder
+
+__all__ = ["Demo"]
+
+
+@DATASET_REGISTRY.register()
+class Demo(ImageFolder):
+    """Handwritten digits in ten hues, with a tiny CLIP trained on the spot. Needs no download."""
+
+    preset = {"FED.NUM_CLIENTS": 10, "FED.ROUNDS": 10, "OPTIM.MAX_EPOCH": 10, "TTA.VIEWS": 8}
+    note = (
+        "This is a demonstration on painted digits, and says nothing about CLIP's accuracy. "
+        "The real benchmark is: bash scripts/cote.sh cifar100 1"
+    )
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self._read(build_folder(_home() / "demo", _write_images))
+
+    @property
+    def default_backbone(self) -> str:  # type: ignore[override]
+        return str(build_folder(_home() / "tiny-clip", _write_backbone))
+
+
+def _home() -> Path:
+    return cache_root() / "demo-1"  # a new number when the images or the model change
+
+
+# These import late because scikit-learn takes seconds to load, which every other command would pay for.
+def _write_images(folder: Path) -> None:
+    from ._digits import write_images
+
+    write_images(folder)
+
+
+def _write_backbone(folder: Path) -> None:
+    from ._tiny_clip import write_backbone
+
+    write_backbone(folder)

@@ -1,0 +1,108 @@
+"""The command line."""
+
+import argparse
+import inspect
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from tabulate import tabulate
+
+from fed._bench import bench_text
+from fed._config import Values, presets, read_yaml, resolve, shipped
+from fed._errors import UserError, unknown
+from fed._experiment import Experiment
+from fed._log import ending_cleanly
+from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
+
+_FLAG_KEYS = {
+    "--root": "DATASET.ROOT",
+    "--output-dir": "OUTPUT_DIR",
+    "--seed": "SEED",
+    "--trainer": "TRAINER.NAME",
+    "--backbone": "MODEL.BACKBONE.NAME",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    commands = {"train": _train, "list": _list, "bench": _bench}
+    summaries = "\n".join(f"  {name:7}{command.__doc__}" for name, command in commands.items())
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    with ending_cleanly():
+        if not arguments or arguments[0] in ("-h", "--help"):
+            print(f"usage: fedprompt COMMAND [--help]\n\n{summaries}")
+            return
+        name, *rest = arguments
+        if name not in commands:
+            raise unknown("command", name, commands)
+        commands[name](_Parser(f"fedprompt {name}", description=commands[name].__doc__, allow_abbrev=False), rest)
+
+
+def _train(parser: _Parser, arguments: list[str]) -> None:
+    """Train, personalise and adapt, then print the table. The same command resumes a run."""
+    parser.add_argument("--dataset", default="", help="a name from `fedprompt list`, or a folder of class folders")
+    parser.add_argument("--preset", default="", help="one of the trainer's YAML files, by stem (default vit_b16)")
+    parser.add_argument("--dataset-config-file", default="", metavar="YAML")
+    parser.add_argument("--config-file", default="", metavar="YAML")
+    for flag, key in _FLAG_KEYS.items():
+        parser.add_argument(flag, dest=key, default="", help=f"sets {key}", metavar="VALUE")
+    parser.add_argument("--model-dir", default="", help="an earlier run, whose training this one starts from")
+    parser.add_argument("--eval-only", action="store_true", help="refuse to run any training round")
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys; these win over all else")
+    args = parser.parse_intermixed_args(arguments)
+    if len(args.overrides) % 2:
+        raise UserError(f"overrides come in KEY VALUE pairs, but {' '.join(args.overrides)!r} is one word short")
+
+    chosen: Values = {}
+    for file in filter(None, (args.dataset_config_file, args.config_file)):
+        chosen |= read_yaml(Path(file).expanduser())
+    chosen |= {key: value for key in _FLAG_KEYS.values() if (value := getattr(args, key))}
+    chosen |= _dataset_values(args.dataset) if args.dataset else {}
+    chosen |= dict(zip(args.overrides[::2], args.overrides[1::2], strict=True))
+    Experiment(resolve(chosen, args.preset)).run(args.model_dir, args.eval_only)
+
+
+def _dataset_values(name: str) -> Values:
+    stems, folder = shipped("datasets"), Path(name).expanduser()
+    if name in stems:
+        return read_yaml(stems[name])
+    if name in DATASET_REGISTRY.registered_names():
+        return {"DATASET.NAME": name}
+    if folder.exists() or len(folder.parts) > 1 or folder.name != name:
+        return {"DATASET.NAME": "ImageFolder", "DATASET.ROOT": str(folder.resolve())}
+    raise unknown("dataset", name, stems, f"give the path of an image folder, or one of {', '.join(stems)}")
+
+
+def _list(parser: _Parser, arguments: list[str]) -> None:
+    """Show the trainers, adapters and datasets, and where the presets lie."""
+    parser.parse_args(arguments)
+    stems = {read_yaml(path)["DATASET.NAME"]: stem for stem, path in shipped("datasets").items()}
+    sections = {"Trainers": TRAINER_REGISTRY, "Adapters": ADAPTER_REGISTRY, "Datasets": DATASET_REGISTRY}
+    for heading, registry in sections.items():
+        rows = [
+            (stems.get(name, name), (inspect.getdoc(registry.get(name)) or "").partition("\n")[0])
+            for name in registry.registered_names()
+        ]
+        print(tabulate(rows, [heading, ""], disable_numparse=True), end="\n\n")
+    files = [
+        (f"{name} {stem}", path)
+        for name in TRAINER_REGISTRY.registered_names()
+        for stem, path in presets(TRAINER_REGISTRY.get(name)).items()
+    ]
+    print(tabulate(files, ["Presets", ""], disable_numparse=True))
+
+
+def _bench(parser: _Parser, arguments: list[str]) -> None:
+    """Time a stage beside the plain way of doing it, at ViT-B/16's size with random weights."""
+    parser.add_argument("stage", choices=["text"])
+    parser.add_argument("--json", action="store_true")
+    args = parser.parse_args(arguments)
+    figures = bench_text()
+    print(json.dumps(figures, indent=1) if args.json else tabulate(figures.items(), disable_numparse=True))

@@ -1,0 +1,60 @@
+"""Every config key, with its default. docs/configuration.md says what each means."""
+
+from fed._options import Option
+from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+
+_ENGINE = {
+    "OUTPUT_DIR": Option("./output"),
+    "SEED": Option(-1),
+    "USE_CUDA": Option(True),
+    "PROTOCOL": Option("official", choices=("official", "BRFL")),
+    "DATASET.NAME": Option(""),
+    "DATASET.ROOT": Option(""),
+    "DATASET.NUM_SHOTS": Option(-1, at_least=0),
+    "DATASET.SUBSAMPLE_CLASSES": Option("all", choices=("all", "base", "new")),
+    "DATASET.TEMPLATE": Option(""),
+    "DATALOADER.NUM_WORKERS": Option(4, at_least=0),
+    "DATALOADER.TRAIN_X.BATCH_SIZE": Option(32, at_least=1),
+    "DATALOADER.TRAIN_X.DROP_LAST": Option(True),
+    "INPUT.TRANSFORMS": Option(()),
+    "INPUT.RRCROP_SCALE": Option((0.08, 1.0)),
+    "MODEL.BACKBONE.NAME": Option(""),
+    "OPTIM.NAME": Option("sgd", choices=("sgd", "adam", "adamw")),
+    "OPTIM.LR": Option(0.002, at_least=0),
+    "OPTIM.MOMENTUM": Option(0.9, at_least=0),
+    "OPTIM.WEIGHT_DECAY": Option(5e-4, at_least=0),
+    "OPTIM.MAX_EPOCH": Option(200, at_least=1),
+    "OPTIM.LR_SCHEDULER": Option("cosine", choices=("cosine", "constant")),
+    "OPTIM.WARMUP_EPOCH": Option(-1, at_least=0),
+    "OPTIM.WARMUP_TYPE": Option("constant", choices=("constant",)),
+    "OPTIM.WARMUP_CONS_LR": Option(1e-5, at_least=0),
+    "TRAINER.NAME": Option(""),
+    "TRAINER.COMPARE": Option(""),
+    "FED.MODE": Option("", choices=("", "centralised", "local", "federated")),
+    "FED.NUM_CLIENTS": Option(20, at_least=1),
+    "FED.PARTITION": Option("", choices=("", "iid", "dirichlet")),
+    "FED.ALPHA": Option(0.01, above=0),
+    "FED.ROUNDS": Option(100, at_least=1),
+    "FED.LOCAL_EPOCHS": Option(1, at_least=1),
+    "FED.FRACTION": Option(1.0, above=0, at_most=1),
+    "FED.WEIGHTS": Option("size", choices=("size", "equal")),
+    "FED.FINETUNE_EPOCHS": Option(0, at_least=0),
+    "FED.FINETUNE_LR": Option(-1.0, at_least=0),
+    "FED.CHECKPOINT_SECONDS": Option(60.0, at_least=0),
+    "BRFL.SEVERITY": Option(5, at_least=1, at_most=5),
+    "BRFL.PARAMETER_SET": Option(0, choices=(0, 32, 224)),
+    "TTA.METHODS": Option(""),
+    "TTA.VIEWS": Option(64, at_least=1),
+    "TEST.SPLIT": Option("test", choices=("test", "val")),
+}
+
+# Keys that say where and how to run, and leave the results as they are.
+OPERATIONAL = ("OUTPUT_DIR", "USE_CUDA", "DATASET.ROOT", "DATALOADER.NUM_WORKERS", "FED.CHECKPOINT_SECONDS")
+
+
+def all_options() -> dict[str, Option]:
+    options = dict(_ENGINE)
+    for registry in (TRAINER_REGISTRY, ADAPTER_REGISTRY):
+        for name in registry.registered_names():
+            options |= registry.get(name)._options()
+    return options

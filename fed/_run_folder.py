@@ -1,0 +1,114 @@
+"""The run folder: the only state that a run has."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+import yaml
+from yacs.config import CfgNode
+
+from fed._config import Values, flatten, names
+from fed._errors import UserError
+from fed._keys import OPERATIONAL, all_options
+from fed._method import trainer_names
+from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+from fed._seeding import digest
+from fed._storage import FORMAT, build_folder, read_json, write_bytes, write_json
+
+RECORD, CONFIG, RESULTS, LOG = "run.json", "config.yaml", "results.json", "log.txt"
+
+# The settings that training does not read.
+_AFTER_TRAINING = ("FED.FINETUNE_", "TTA.", "BRFL.", "TEST.", "TRAINER.NAME", "TRAINER.COMPARE")
+
+
+def settings_of(cfg: CfgNode, images: str, backbone: str) -> Values:
+    """All that the results depend on. Data and weights are known by their content, so either may move.
+
+    Keys at their defaults are left out, so that a key added by a later release leaves a folder as it was.
+    """
+    used = [TRAINER_REGISTRY.get(name) for name in trainer_names(cfg)]
+    used += [ADAPTER_REGISTRY.get(name) for name in names(cfg.TTA.METHODS)]
+    nodes, options = {"", *(kind._node() for kind in used)}, all_options()
+    settings = {
+        key: value
+        for key, value in flatten(cfg).items()
+        if value != options[key].default
+        and key not in (*OPERATIONAL, "MODEL.BACKBONE.NAME")
+        and _method_node(key) in nodes
+    }
+    return json.loads(json.dumps(settings)) | {"images": images, "backbone": backbone}
+
+
+def locate(output_dir: str, dataset: str, trainer: str, settings: Values) -> Path:
+    """Fill in OUTPUT_DIR's placeholders. Runs that differ only in their seed have the same {settings}."""
+    alike = {key: value for key, value in settings.items() if key not in ("SEED", "images")}
+    fields = {"dataset": dataset, "trainer": trainer, "settings": digest(alike)[:8], "seed": settings["SEED"]}
+    for field, value in fields.items():
+        output_dir = output_dir.replace(f"{{{field}}}", str(value))
+    return Path(output_dir).expanduser()
+
+
+def stored_settings(folder: Path) -> Values | None:
+    return read_json(folder / RECORD)["settings"] if (folder / RECORD).is_file() else None
+
+
+@contextmanager
+def claim(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any], hosted: bool) -> Iterator[None]:
+    """Hold the folder for one run: a new one, or the same one again. A `hosted` run finds its log begun."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise UserError(f"another run is using {folder}; wait for it, or set another OUTPUT_DIR") from None
+    except OSError as error:
+        raise UserError(f"cannot write to {folder} ({error.strerror}); set another OUTPUT_DIR") from error
+    with lock:
+        if (stored := stored_settings(folder)) is None:
+            for name in (CONFIG, RESULTS, *(() if hosted else (LOG,))):
+                if (folder / name).exists():
+                    raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")
+            write_json(folder / RECORD, {"settings": settings, **about})
+        elif changes := _differences(stored, settings):
+            raise UserError(f"{folder} holds a run with other settings ({changes}); set another OUTPUT_DIR")
+        if not (folder / CONFIG).exists():
+            tree = {"format": FORMAT, **json.loads(json.dumps(cfg))}
+            write_bytes(folder / CONFIG, yaml.safe_dump(tree, allow_unicode=True, sort_keys=False).encode())
+        yield
+
+
+def check_source(source: Path, settings: Values, nodes: set[str]) -> None:
+    """Refuse a --model-dir whose training, for the trainers with these config nodes, is not this run's."""
+    if (stored := stored_settings(source)) is None:
+        raise UserError(f"--model-dir {source} is no run folder; give the folder that holds {RECORD}")
+    others = tuple({_method_node(key) for key in stored | settings} - nodes - {""})
+    if changes := _differences(stored, settings, (*_AFTER_TRAINING, *(f"{other}." for other in others))):
+        raise UserError(f"--model-dir {source} was trained with other settings ({changes}); match them, or drop it")
+
+
+def adopt(source: Path, folder: Path, method: str, settings: Values) -> None:
+    """Copy a method's training from an earlier run, and its fine-tuning too if that had the same settings."""
+    stored = stored_settings(source) or {}
+    tuned_alike = all(stored.get(key) == settings.get(key) for key in stored | settings if "FED.FINETUNE_" in key)
+    left = shutil.ignore_patterns(".*", "scores-*", *(() if tuned_alike else ("personalised.*",)))
+    build_folder(folder / method, lambda new: shutil.copytree(source / method, new, ignore=left, dirs_exist_ok=True))
+
+
+def _method_node(key: str) -> str:
+    """TRAINER.COOP for TRAINER.COOP.N_CTX; nothing for a key of the engine's."""
+    section, *rest = key.split(".")
+    return f"{section}.{rest[0]}" if section in ("TRAINER", "TTA") and len(rest) > 1 else ""
+
+
+def _differences(there: Values, here: Values, ignored: tuple[str, ...] = ()) -> str:
+    options, changes = all_options(), []
+    for key in sorted(there | here):
+        default = options[key].default if key in options else None
+        old, new = there.get(key, default), here.get(key, default)
+        if old != new and not key.startswith(ignored):
+            is_hash = key in ("images", "backbone")
+            changes.append(f"not the same {key}" if is_hash else f"{key} is {old!r} there and {new!r} here")
+    return ", ".join(changes)

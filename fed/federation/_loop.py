@@ -1,0 +1,92 @@
+"""The one round loop. It knows its clients only through messages."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fed._errors import UserError
+from fed._progress import progress
+from fed._seeding import generator
+from fed._storage import read_tensors, write_tensors
+from fed.federation._messages import Backend, Message
+from fed.federation._server import FedAvg
+
+log = logging.getLogger(__name__)
+
+Round = dict[str, Any]  # its number, rate, mean loss, clients and bytes uploaded
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rates: Sequence[float]  # one for each round
+    seed: int
+    local_epochs: int = 1
+    fraction: float = 1.0
+    checkpoint_seconds: float = 60.0
+
+
+def run_rounds(server: FedAvg, backend: Backend, schedule: Schedule, checkpoint: Path) -> list[Round]:
+    """Train to the last round, from the checkpoint if there is one, and return the record of every round.
+
+    All randomness is a function of the seed, the round and the client, so a checkpoint needs to hold none.
+    """
+    rounds = len(schedule.rates)
+    if checkpoint.exists():
+        history = _restore(server, backend, checkpoint)
+        log.info(f"Found {len(history)} of {rounds} rounds done in {checkpoint.parent}")
+    else:
+        history = []
+        _save(server, backend, history, checkpoint)
+
+    saved = time.monotonic()
+    remaining = range(len(history) + 1, rounds + 1)
+    for number in progress("Training", "round", remaining, initial=len(history), total=rounds):
+        orders = {"round": number, "lr": schedule.rates[number - 1], "epochs": schedule.local_epochs}
+        selected = select(backend.clients, schedule.fraction, schedule.seed, number)
+        uploads = backend.call("fit", {client: Message(server.send(client), orders) for client in selected})
+        if not uploads:
+            raise UserError(f"no client answered in round {number}; run the same command to carry on")
+        server.merge(uploads)
+        history.append(_record(orders, uploads))
+        log.debug(f"round {number}/{rounds}: loss {history[-1]['loss']:.4f}, rate {orders['lr']:.3g}")
+        if number == rounds or time.monotonic() - saved >= schedule.checkpoint_seconds:
+            _save(server, backend, history, checkpoint)
+            saved = time.monotonic()
+    return history
+
+
+def rounds_done(checkpoint: Path) -> int:
+    return len(read_tensors(checkpoint)[1]["history"]) if checkpoint.exists() else 0
+
+
+def select(clients: Sequence[str], fraction: float, seed: int, round_number: int) -> list[str]:
+    count = max(1, round(fraction * len(clients)))
+    return sorted(generator(seed, "selection", round_number).choice(sorted(clients), count, replace=False).tolist())
+
+
+def _record(orders: dict[str, Any], uploads: dict[str, Message]) -> Round:
+    reports = [upload.values for upload in uploads.values()]
+    examples = sum(report["examples"] for report in reports)
+    return {
+        "round": orders["round"],
+        "lr": orders["lr"],
+        "loss": sum(report["loss"] * report["examples"] for report in reports) / examples,
+        "clients": len(uploads),
+        "bytes": sum(tensor.nbytes for upload in uploads.values() for tensor in upload.tensors.values()),
+    }
+
+
+def _save(server: FedAvg, backend: Backend, history: list[Round], checkpoint: Path) -> None:
+    """The server's file comes last and names each client's, so a kill at any moment leaves a whole set."""
+    replies = backend.call("save", dict.fromkeys(backend.clients, Message(values={"round": len(history)})))
+    clients = {client: reply.values["round"] for client, reply in replies.items()}
+    write_tensors(checkpoint, server.shared, {"history": history, "clients": clients})
+
+
+def _restore(server: FedAvg, backend: Backend, checkpoint: Path) -> list[Round]:
+    server.shared, record = read_tensors(checkpoint)
+    backend.call("restore", {client: Message(values={"round": at}) for client, at in record["clients"].items()})
+    return record["history"]

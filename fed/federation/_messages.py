@@ -1,0 +1,37 @@
+"""All that passes between the server and its clients."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from fed._progress import progress
+from fed._storage import Tensors
+
+
+@dataclass(frozen=True)
+class Message:
+    tensors: Tensors = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)  # what JSON can carry
+
+
+class Backend(Protocol):
+    @property
+    def clients(self) -> list[str]: ...
+
+    def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
+        """Have each client named do `verb`. Replies may be missing. A `label` asks for a progress bar."""
+
+
+class InProcess:
+    """Runs the clients in turn, on one backbone."""
+
+    def __init__(self, clients: Mapping[str, object]) -> None:
+        self._clients = clients
+
+    @property
+    def clients(self) -> list[str]:
+        return list(self._clients)
+
+    def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
+        recipients = progress(label, "client", messages) if label else messages
+        return {name: getattr(self._clients[name], verb)(messages[name]) for name in recipients}

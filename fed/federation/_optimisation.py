@@ -1,0 +1,53 @@
+"""The rate of each round, and a client's optimiser."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from fed._storage import Tensors
+
+
+def rates(lr: float, rounds: int, scheduler: str, warmup: int = 0, warmup_lr: float = 1e-5) -> list[float]:
+    """Dassl's schedule, over rounds: after a warm-up, the cosine starts from its top and keeps its period."""
+    warmup = min(max(warmup, 0), rounds)
+    factors = [(1 + math.cos(math.pi * done / rounds)) / 2 for done in range(rounds - warmup)]
+    return [warmup_lr] * warmup + [lr * factor if scheduler == "cosine" else lr for factor in factors]
+
+
+@dataclass(frozen=True)
+class Optimisation:
+    name: str = "sgd"
+    momentum: float = 0.9
+    weight_decay: float = 5e-4
+    batch_size: int = 32
+    drop_last: bool = True
+
+    def batches(self, order: torch.Tensor) -> list[torch.Tensor]:
+        batches = list(order.split(self.batch_size))
+        is_partial = len(batches) > 1 and len(batches[-1]) < self.batch_size
+        return batches[:-1] if self.drop_last and is_partial else batches
+
+    def optimiser(self, parameters: Mapping[str, nn.Parameter], lr: float, state: Tensors) -> torch.optim.Optimizer:
+        """One that carries on from `state`, which is `state_of` an earlier one, or empty."""
+        kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[self.name]
+        extra = {"momentum": self.momentum} if self.name == "sgd" else {}
+        optimiser = kind(parameters.values(), lr=lr, weight_decay=self.weight_decay, **extra)
+        numbers = {name: number for number, name in enumerate(parameters)}
+        slots: dict[int, Tensors] = {}
+        for key, tensor in state.items():
+            name, slot = key.rsplit("/", 1)
+            slots.setdefault(numbers[name], {})[slot] = tensor
+        optimiser.load_state_dict({**optimiser.state_dict(), "state": slots})
+        return optimiser
+
+
+def state_of(optimiser: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]) -> Tensors:
+    return {
+        f"{name}/{slot}": tensor
+        for name, parameter in parameters.items()
+        for slot, tensor in optimiser.state[parameter].items()
+        if tensor is not None
+    }

@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# The tests. Arguments go to pytest.
+set -euo pipefail
+EXTRAS='[test]' NEEDS='pytest hypothesis'
+source "$(dirname "${BASH_SOURCE[0]}")/_python.sh"
+
+cd "$ROOT"
+exec "$PYTHON" -m pytest "$@"

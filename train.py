@@ -1,0 +1,8 @@
+"""The same as `fedprompt train`."""
+
+import sys
+
+from fed._cli import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])
