@@ -1,36 +1,49 @@
 """CIFAR-10 and CIFAR-100 (Krizhevsky 2009), through torchvision."""
 
-import io
-import sys
-from contextlib import redirect_stderr
-from http.client import HTTPException
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torchvision
+from torchvision.datasets.utils import check_integrity
 from yacs.config import CfgNode
 
-from fed import DATASET_REGISTRY, DatasetBase, Datum, UserError
-from fed.data._dataset import data_root
+from fed import DATASET_REGISTRY, Datum, UserError
+from fed.data._dataset import StoredDataset, data_root
+
+from ._download import Source, download
 
 __all__ = ["CIFAR10", "CIFAR100"]
 
 
-class _CIFAR(DatasetBase):
+class _CIFAR(StoredDataset):
     _source: ClassVar[Any]
     _replaces_dassl = True  # Dassl's are semi-supervised sets with no class names
 
     def __init__(self, cfg: CfgNode) -> None:
         root = data_root(cfg)
+        self._download(root)
         try:
-            # torchvision draws its download bar even into a log file.
-            with redirect_stderr(sys.stderr if sys.stderr.isatty() else io.StringIO()):
-                train, test = (self._source(root, train=train, download=True) for train in (True, False))
-        except (OSError, RuntimeError, HTTPException) as error:
-            raise UserError(
-                f"{type(self).__name__} is not under {root} and could not be downloaded ({error}); "
-                f"put {self._source.url} in that folder, or set DATA to a folder that has it"
-            ) from error
+            train, test = (self._source(root, train=train) for train in (True, False))
+        except RuntimeError as error:
+            raise UserError(self._status(root)[1]) from error
         super().__init__(_items(train, "train"), test=_items(test, "test"))
+
+    @classmethod
+    def _status(cls, root: Path) -> tuple[str, str]:
+        source = cls._source
+        home = root / source.base_folder
+        if not home.exists():
+            return "absent", "downloaded on first use"
+        for name, md5 in (*source.train_list, *source.test_list, (source.meta["filename"], source.meta["md5"])):
+            if not check_integrity(home / name, md5):
+                return "incomplete", f"{home / name} is missing or damaged; move {home} away to download it afresh"
+        return "ready", ""
+
+    @classmethod
+    def _download(cls, root: Path) -> str:
+        source = cls._source
+        download([Source(source.url, (source.base_folder,), source.filename, source.tgz_md5)], root)
+        return ""
 
 
 def _items(source: Any, split: str) -> list[Datum]:

@@ -1,6 +1,5 @@
 """Any folder of class folders."""
 
-import random
 import unicodedata
 from pathlib import Path
 
@@ -8,7 +7,8 @@ from PIL import Image
 from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY, DatasetBase, Datum, UserError
-from fed.data._subsets import by_label
+
+from ._splits import seeded_split
 
 __all__ = ["ImageFolder"]
 
@@ -53,7 +53,7 @@ class ImageFolder(DatasetBase):
             splits["test"], splits["val"] = splits["val"], []
         if not splits["test"]:
             self.official_split = False
-            splits = _make_split(splits["train"])
+            splits = seeded_split(splits["train"])
         super().__init__(splits["train"], val=splits["val"], test=splits["test"])
 
 
@@ -100,16 +100,3 @@ def _images(folder: Path) -> list[Path]:
         elif path.suffix.lower() in suffixes:
             images.append(path)
     return images
-
-
-def _make_split(items: list[Datum]) -> dict[str, list[Datum]]:
-    """Half of each class to train, a fifth to val and the rest to test, as CoOp does; the same for every run."""
-    rng = random.Random(0)
-    splits: dict[str, list[Datum]] = {"train": [], "val": [], "test": []}
-    for group in by_label(items).values():
-        rng.shuffle(group)
-        train = max(1, round(0.5 * len(group)))
-        val = train + round(0.2 * len(group))
-        for split, part in zip(splits.values(), (group[:train], group[train:val], group[val:]), strict=True):
-            split += part
-    return splits

@@ -33,6 +33,8 @@ class DatasetBase:
     note = ""  # printed under the table
     official_split = True  # False where the loader had to make one up
     _replaces_dassl = False  # whether Dassl's dataset of this name is no use to us
+    _test_only = False  # its test images stand in for train_x, and neither shots nor classes are cut
+    _few_shot_val = True  # whether the few-shot draw thins val too
 
     def __init__(
         self,
@@ -42,6 +44,24 @@ class DatasetBase:
         test: Sequence[Datum] | None = None,
     ) -> None:
         self.train_x, self.val, self.test = list(train_x or ()), list(val or ()), list(test or ())
+
+    def _stored_shots(self, shots: int, seed: int) -> tuple[list[Datum], list[Datum]] | None:
+        """Train and val as an earlier program drew them, if it left a record."""
+        return None
+
+
+class StoredDataset(DatasetBase):
+    """A dataset with a place of its own in the data folder, which `fedprompt data` lists and fills."""
+
+    @classmethod
+    def _status(cls, root: Path) -> tuple[str, str]:
+        """Ready, incomplete or absent, and the detail."""
+        raise NotImplementedError
+
+    @classmethod
+    def _download(cls, root: Path) -> str:
+        """Fetch what is missing. Returns instructions instead where only the user can."""
+        raise NotImplementedError
 
 
 def data_root(cfg: CfgNode) -> Path:

@@ -1,5 +1,6 @@
 """CoOp's few-shot draw and its cut into base and new classes."""
 
+import logging
 import math
 import random
 from collections import defaultdict
@@ -9,6 +10,7 @@ from dataclasses import replace
 from fed.data._dataset import DatasetBase, Datum
 
 _MOST_VALIDATION_SHOTS = 4
+_MOST_CLASSES_NAMED = 3
 
 
 def by_label(items: Sequence[Datum]) -> dict[int, list[Datum]]:
@@ -26,15 +28,33 @@ def few_shot(items: Sequence[Datum], shots: int, rng: random.Random) -> list[Dat
 
 
 def keep_shots(dataset: DatasetBase, shots: int, seed: int) -> None:
-    if shots >= 1:
+    if shots < 1 or dataset._test_only:
+        return
+    if stored := dataset._stored_shots(shots, seed):
+        dataset.train_x, dataset.val = stored
+    else:
         rng = random.Random(seed)
         dataset.train_x = few_shot(dataset.train_x, shots, rng)
-        dataset.val = few_shot(dataset.val, min(shots, _MOST_VALIDATION_SHOTS), rng)
+        if dataset._few_shot_val:
+            dataset.val = few_shot(dataset.val, min(shots, _MOST_VALIDATION_SHOTS), rng)
+    _mention_small_classes(dataset, shots)
+
+
+def _mention_small_classes(dataset: DatasetBase, shots: int) -> None:
+    groups = by_label(dataset.train_x).values()
+    if small := [f"{group[0].classname} ({len(group)})" for group in groups if len(group) < shots]:
+        others = len(small) - _MOST_CLASSES_NAMED
+        logging.getLogger(__name__).warning(
+            "%s: classes with fewer than %d training images are kept whole: %s",
+            dataset.title or type(dataset).__name__,
+            shots,
+            ", ".join(small[:_MOST_CLASSES_NAMED]) + (f" and {others} more" if others > 0 else ""),
+        )
 
 
 def keep_classes(dataset: DatasetBase, which: str) -> None:
     """`base` is the first half of the labels, rounded up, and `new` the rest. Either is renumbered from 0."""
-    if which == "all":
+    if which == "all" or dataset._test_only:
         return
     labels = sorted({item.label for item in dataset.train_x})
     half = math.ceil(len(labels) / 2)

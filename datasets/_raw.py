@@ -1,0 +1,118 @@
+"""The datasets' own annotations, read with the labels and names that CoOp gives them."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fed import Datum, UserError
+
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png")
+
+
+@contextmanager
+def _parsing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(
+            f"{path} is damaged, or disagrees with the list of classes ({type(error).__name__}: {error}); restore it"
+        ) from error
+
+
+def _lines(path: Path) -> list[str]:
+    with _parsing(path):
+        return [line.strip() for line in path.read_text(encoding="utf-8").splitlines() if line.strip()]
+
+
+def _matlab(path: Path, variable: str) -> Any:
+    from scipy.io.matlab import MatReadError, loadmat  # slow to import, and seldom needed
+
+    with path.open("rb") as file, _parsing(path):
+        try:
+            return loadmat(file)[variable][0]
+        except (MatReadError, OSError) as error:
+            raise ValueError(error) from error
+
+
+def subfolders(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+
+
+def class_images(folder: Path, label: int, name: str) -> list[Datum]:
+    files = sorted(os.listdir(folder))  # noqa: PTH208  (a Path for each of ImageNet's images takes seconds)
+    images = [file for file in files if file.lower().endswith(_IMAGE_SUFFIXES) and not file.startswith(".")]
+    if not images:
+        raise UserError(f"the class folder {folder} holds no image; unpack the images again")
+    return [Datum(f"{folder}{os.sep}{image}", label, classname=name) for image in images]
+
+
+def class_folders(images: Path, renamed: Mapping[str, str], skipped: Collection[str]) -> list[Datum]:
+    names = [name for name in subfolders(images) if name not in skipped]
+    return [
+        item for label, name in enumerate(names) for item in class_images(images / name, label, renamed.get(name, name))
+    ]
+
+
+def flowers(home: Path, images: Path) -> list[Datum]:
+    labels, file = _matlab(home / "imagelabels.mat", "labels"), home / "cat_to_name.json"
+    with _parsing(file):
+        names = json.loads(file.read_bytes())
+        return [
+            Datum(str(images / f"image_{number:05d}.jpg"), int(label) - 1, classname=names[str(int(label))])
+            for number, label in enumerate(labels, 1)
+        ]
+
+
+def pets(file: Path, images: Path) -> list[Datum]:
+    with _parsing(file):
+        return [
+            Datum(str(images / f"{stem}.jpg"), int(label) - 1, classname=stem.rpartition("_")[0].lower())
+            for stem, label, _, _ in map(str.split, _lines(file))
+        ]
+
+
+def cars(file: Path, images: Path, meta: Path) -> list[Datum]:
+    models = (str(entry[0]).rpartition(" ") for entry in _matlab(meta, "class_names"))
+    names = [f"{year} {model}" for model, _, year in models]
+    with _parsing(file):
+        rows = [(row["fname"][0], int(row["class"][0, 0]) - 1) for row in _matlab(file, "annotations")]
+        return [Datum(str(images / image), label, classname=names[label]) for image, label in rows]
+
+
+def scenes(file: Path, images: Path, classes: Path) -> list[Datum]:
+    labels = {scene: label for label, scene in enumerate(_lines(classes))}
+    items = []
+    with _parsing(file):
+        for line in _lines(file):
+            scene = line.rpartition("/")[0]  # /a/apartment_building/outdoor
+            name = " ".join(reversed(scene.split("/")[2:]))
+            items.append(Datum(str(images / line.lstrip("/")), labels[scene], classname=name))
+    return items
+
+
+def actions(file: Path, images: Path, classes: Path) -> list[Datum]:
+    with _parsing(classes):
+        labels = {action: int(number) - 1 for number, action in map(str.split, _lines(classes))}
+    items = []
+    with _parsing(file):
+        for line in _lines(file):
+            action, video = line.split()[0].split("/")
+            name = re.sub(r"(?<=.)(?=[A-Z])", "_", action)
+            items.append(Datum(str((images / name / video).with_suffix(".jpg")), labels[action], classname=name))
+    return items
+
+
+def aircraft(file: Path, images: Path, classes: Path) -> list[Datum]:
+    labels = {variant: label for label, variant in enumerate(_lines(classes))}
+    with _parsing(file):
+        rows = (line.split(" ", 1) for line in _lines(file))
+        return [Datum(str(images / f"{stem}.jpg"), labels[variant], classname=variant) for stem, variant in rows]
+
+
+def wordnet_names(file: Path) -> dict[str, str]:
+    with _parsing(file):
+        return dict(line.split(" ", 1) for line in _lines(file))
