@@ -16,7 +16,13 @@ __all__ = ["Demo"]
 class Demo(ImageFolder):
     """Handwritten digits in ten hues, with a tiny CLIP trained on the spot. Needs no download."""
 
-    preset = {"FED.NUM_CLIENTS": 10, "FED.ROUNDS": 10, "OPTIM.MAX_EPOCH": 10, "TTA.VIEWS": 8}
+    preset = {
+        "MODEL.BACKBONE.NAME": "",  # its own, whichever a trainer's preset names
+        "FED.NUM_CLIENTS": 10,
+        "FED.ROUNDS": 10,
+        "OPTIM.MAX_EPOCH": 10,
+        "TTA.VIEWS": 8,
+    }
     note = (
         "This is a demonstration on painted digits, and says nothing about CLIP's accuracy. "
         "The real benchmark is: bash scripts/cote.sh cifar100 1"

@@ -80,7 +80,8 @@ def read_yaml(path: Path) -> Values:
         raise UserError(f"{path} is not valid YAML; mend it at: {' '.join(str(error).split())}") from error
     if not isinstance(tree, dict):
         raise UserError(f"{path} holds no config keys; write it as `KEY: value` lines")
-    return {key: value for key, value in flatten(tree).items() if key != "format"}  # a run's own config.yaml
+    tree.pop("format", None)  # of a run's own config.yaml
+    return {key: value for key, value in flatten(tree).items() if value is not None}
 
 
 def shipped(*folder: str) -> dict[str, Path]:
@@ -115,10 +116,11 @@ def _typed(key: str, value: Any, options: Mapping[str, Any]) -> Any:
     if kind is str:
         if isinstance(value, list | tuple):
             return ",".join(map(str, value))
-        return "" if value is None else str(value)
+        return str(value)
     if isinstance(value, str):
-        with suppress(ValueError, SyntaxError):
-            value = literal_eval(value.capitalize() if kind is bool else value.strip())
+        parse = kind if kind in (int, float) else literal_eval
+        with suppress(ValueError, SyntaxError, TypeError):
+            value = parse(value.capitalize() if kind is bool else value)
     if (kind, type(value)) in ((float, int), (tuple, list), (list, tuple)):
         value = kind(value)
     if type(value) is not kind or (kind is float and not math.isfinite(value)):

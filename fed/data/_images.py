@@ -49,7 +49,9 @@ class Picture:
             return cls(_hash(str(pixels.shape).encode() + pixels.tobytes()), pixels)
         with _naming(datum.impath):
             content = Path(datum.impath).read_bytes()
-            Image.open(BytesIO(content)).verify()
+            image = Image.open(BytesIO(content))
+            image.draft(None, (1, 1))  # a JPEG decodes far faster small, and shows damage all the same
+            image.load()
         return cls(_hash(content), datum.impath)
 
     @cached_property

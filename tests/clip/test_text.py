@@ -1,0 +1,92 @@
+import open_clip
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from fed import Prompt, UserError
+from fed._bench import TEXTS
+from fed.clip._text import TextEncoder
+from support import tiny_model, tokenizer
+
+# Words that no class name below has, so that their embeddings' gradient is the context's alone.
+PHRASE = "one blurry photo showing the"
+SOME = ("cat.", "maple tree, a type of plant.", "737-800!.", "crème brûlée.", "x")
+
+
+def real_text_tower(architecture):
+    config = open_clip.get_model_config(architecture)
+    config["vision_cfg"] = {"image_size": 16, "patch_size": 16, "width": 64, "layers": 1}
+    torch.manual_seed(0)
+    return open_clip.CLIP(**config).eval().requires_grad_(False)
+
+
+TOWERS = {
+    "tiny": tiny_model,
+    "ViT-B/16": lambda: real_text_tower("ViT-B-16-quickgelu"),
+    "RN50": lambda: real_text_tower("RN50-quickgelu"),
+    "separate tower": lambda: tiny_model(kind=open_clip.CustomTextCLIP, proj_bias=True, ls_init_value=0.5),
+    "not causal": lambda: tiny_model(kind=open_clip.CustomTextCLIP, no_causal_mask=True, pool_type="last"),
+    "other blocks": lambda: tiny_model(qk_norm=True),
+}
+
+
+@pytest.mark.parametrize("name", TOWERS)
+def test_both_paths_give_open_clips_features_and_gradients(name):
+    model = TOWERS[name]()
+    encoder, table = TextEncoder(model, tokenizer()), getattr(model, "text", model).token_embedding.weight
+    assert encoder._shares_prefix == (name not in ("not causal", "other blocks"))
+    context = encoder.embed(PHRASE).requires_grad_()
+
+    table.requires_grad_()
+    expected = model.encode_text(tokenizer()([f"{PHRASE} {text}" for text in SOME]), normalize=True)
+    direction = torch.randn_like(expected)
+    expected_gradient = torch.autograd.grad(expected, table, direction)[0][tokenizer().encode(PHRASE)]
+    table.requires_grad_(False)
+
+    for path in (encoder.encode, encoder._encode_plainly):
+        features = path(Prompt(context, SOME))
+        (gradient,) = torch.autograd.grad(features, context, direction)
+        torch.testing.assert_close(features, expected, rtol=0, atol=1e-5)
+        torch.testing.assert_close(gradient, expected_gradient, rtol=0, atol=1e-4 * expected_gradient.abs().max())
+
+
+@given(
+    words=st.lists(st.integers(0, 12) | st.just(55), min_size=1, max_size=25),
+    length=st.integers(0, 18),
+    batch=st.integers(1, 3),
+)
+def test_a_batch_of_contexts_equals_the_plain_path_for_any_name_lengths(clip, words, length, batch):
+    texts = tuple("red " * count + TEXTS[label][0] for label, count in enumerate(words))
+    context = torch.randn(batch, length, 16, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    fast, plain = clip.text.encode(Prompt(context, texts)), clip.text._encode_plainly(Prompt(context, texts))
+    torch.testing.assert_close(fast, plain, rtol=0, atol=1e-5)
+    gradients = [torch.autograd.grad(features[..., 0].sum(), context)[0] for features in (fast, plain)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+
+
+def test_work_grows_no_faster_than_the_classes(clip):
+    def work(texts):
+        with FlopCounterMode(display=False) as counter:
+            clip.text.encode(Prompt(torch.zeros(16, 16), texts))
+        return counter.get_total_flops(), clip.text._packing(texts, 16).all_tokens.visible.numel()
+
+    for few, many in zip(work(TEXTS), work(TEXTS * 10), strict=True):
+        assert 5 * few < many <= 10 * few
+
+
+@pytest.mark.parametrize(
+    "template", ["a photo of a {}.", "{} texture.", "a photo of {}, a type of food.", 'a sign saying "{}"', "my pet-{}"]
+)
+def test_a_template_gives_the_features_of_its_sentences(clip, template):
+    names = ("cat", "St. Bernard Jr.", "{x}")
+    expected = clip._model.encode_text(tokenizer()([template.replace("{}", name) for name in names]), normalize=True)
+    torch.testing.assert_close(clip.text.encode(clip.text.from_template(template, names)), expected, rtol=0, atol=1e-5)
+
+
+def test_a_name_is_refused_exactly_when_it_would_be_cut(clip):
+    context = torch.zeros(16, 16)  # with the start and end tokens, 59 positions are left
+    assert clip.text.encode(Prompt(context, ("cat " * 59,))).shape == (1, 16)
+    with pytest.raises(UserError, match=r"cat cat.*77 positions; shorten"):
+        clip.text.encode(Prompt(context, ("dog", "cat " * 60)))
