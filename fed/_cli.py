@@ -12,6 +12,7 @@ from tabulate import tabulate
 
 from fed._bench import bench_text
 from fed._config import Values, presets, read_yaml, resolve, shipped
+from fed._data_command import data
 from fed._errors import UserError, unknown
 from fed._experiment import Experiment
 from fed._log import ending_cleanly
@@ -32,7 +33,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    commands = {"train": _train, "list": _list, "bench": _bench}
+    commands = {"train": _train, "list": _list, "data": data, "bench": _bench}
     summaries = "\n".join(f"  {name:7}{command.__doc__}" for name, command in commands.items())
     arguments = list(sys.argv[1:] if argv is None else argv)
     with ending_cleanly():

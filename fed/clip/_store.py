@@ -39,7 +39,7 @@ class Store:
         for key in keys:
             if key in self._places:
                 by_shard[self._places[key][0]].append(key)
-        found = {}
+        found: dict[str, Tensor] = {}
         for shard, wanted in by_shard.items():
             stored, rows, checksums = self._read(shard)
             places = [self._places[key][1] for key in wanted]
