@@ -29,7 +29,8 @@ class Log:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        level, propagate = _logger.level, _logger.propagate
+        level, propagate, disabled = _logger.level, _logger.propagate, _logger.manager.disable
+        logging.disable(logging.NOTSET)  # importing Dassl silences every logger in the process
         _logger.setLevel(logging.DEBUG)
         _logger.propagate = False
         _logger.handlers += [self._console, self._kept]
@@ -40,6 +41,7 @@ class Log:
             _logger.removeHandler(self._kept)
             _logger.setLevel(level)
             _logger.propagate = propagate
+            logging.disable(disabled)
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[None]:

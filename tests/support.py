@@ -65,7 +65,8 @@ def arguments(images, backbone, output, *extra, trainer="COTE"):
     small = "PROTOCOL BRFL FED.NUM_CLIENTS 3 FED.ALPHA 0.5 FED.ROUNDS 3 OPTIM.MAX_EPOCH 3 OPTIM.LR 0.01 TTA.VIEWS 4"
     places = ["--dataset", images, "--backbone", backbone, "--output-dir", output]
     flags = ["train", "--trainer", trainer, "--seed", 1, *places]
-    return [*map(str, flags), *small.split(), "DATALOADER.TRAIN_X.BATCH_SIZE", "8", *map(str, extra)]
+    small += " DATALOADER.TRAIN_X.BATCH_SIZE 8 TTA.COTE.TAU 0.9"  # so that COTE asks for views
+    return [*map(str, flags), *small.split(), *map(str, extra)]
 
 
 def train(images, backbone, output, *extra, trainer="COTE"):

@@ -45,6 +45,7 @@ def coop(tmp_path, backbone):
 def test_cote_runs_on_coops_own_dataset_and_coop_parses_the_log(coop, tmp_path):
     done = coop("--trainer", "COTE", *SMALL, "OPTIM.LR", "0.0003")
     assert done.returncode == 0, done.stderr
+    assert "PromptFL+FT" in done.stdout
     run = tmp_path / "runs/seed1"
     results, record = (json.loads((run / name).read_text()) for name in ("results.json", "run.json"))
     assert list(results["methods"]) == ["ZeroshotCLIP", "PromptFL", "PromptFL+FT", "COTE"]

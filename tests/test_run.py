@@ -1,6 +1,7 @@
 """Whole runs, through the command line."""
 
 import json
+import logging
 import os
 import shutil
 import signal
@@ -34,6 +35,7 @@ def test_a_run_prints_its_table_and_writes_its_folder(train, tmp_path, capsys):
     assert "4 views" in printed.out
     for streams in results["clients"]["COTE"].values():
         assert all({"psi", "route", "high_share", "correct", "total"} <= set(one) for one in streams.values())
+    assert results["clients"]["COTE"]["0"]["mix"]["high_share"] < 1
     assert results["bytes_uploaded"] == {"PromptFL": 3 * 3 * 16 * 16 * 4}
 
     log = (tmp_path / "run/log.txt").read_text()
@@ -42,6 +44,13 @@ def test_a_run_prints_its_table_and_writes_its_folder(train, tmp_path, capsys):
     assert log.endswith(f"* accuracy: {results['methods']['COTE']['avg']:.2f}%\n")
     assert not printed.err
     assert "%|" not in log + printed.out
+
+
+def test_the_table_is_printed_though_a_host_has_silenced_logging(train, capsys, monkeypatch):
+    monkeypatch.setattr(logging.root.manager, "disable", logging.WARNING)
+    train("run")
+    assert "PromptFL+FT" in capsys.readouterr().out
+    assert logging.root.manager.disable == logging.WARNING
 
 
 def test_zero_shot_counts_equal_open_clips(backbone, tmp_path):
@@ -117,7 +126,7 @@ def test_a_folder_with_other_settings_data_or_weights_is_refused_untouched(train
     train("run")
     before = contents()
     assert "OPTIM.LR is 0.01 there and 0.5 here" in refusal(train, "run", "OPTIM.LR", 0.5)
-    assert "TTA.COTE.TAU is 0.7 there and 0.5 here" in refusal(train, "run", "TTA.COTE.TAU", 0.5)
+    assert "TTA.COTE.TAU is 0.9 there and 0.5 here" in refusal(train, "run", "TTA.COTE.TAU", 0.5)
     other_images = support.write_images(tmp_path / "things", seed=1)
     assert "not the same images" in refusal(support.train, other_images, backbone, tmp_path / "run")
     other_weights = support.write_backbone(tmp_path / "tiny", seed=1)
