@@ -23,13 +23,14 @@ class Demo(ImageFolder):
         "OPTIM.MAX_EPOCH": 10,
         "TTA.VIEWS": 8,
     }
-    note = (
-        "This is a demonstration on painted digits, and says nothing about CLIP's accuracy. "
-        "The real benchmark is: bash scripts/cote.sh cifar100 1"
-    )
 
     def __init__(self, cfg: CfgNode) -> None:
         self._read(build_folder(_home() / "demo", _write_images))
+        benchmark = "fedcsap.sh all" if cfg.PROTOCOL == "base2new" else "cote.sh cifar100"
+        self.note = (
+            "This is a demonstration on painted digits, and says nothing about CLIP's accuracy. "
+            f"The real benchmark is: bash scripts/{benchmark} 1"
+        )
 
     @property
     def default_backbone(self) -> str:  # type: ignore[override]

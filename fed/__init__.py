@@ -13,9 +13,10 @@ from fed._errors import UserError
 from fed._options import Option
 from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
 from fed.clip._backbone import Backbone
+from fed.clip._batch import Batch
 from fed.clip._text import Prompt
 from fed.data._dataset import DatasetBase, Datum
-from fed.federation._trainer import Batch, Classes, Trainer
+from fed.federation._trainer import Classes, Trainer
 from fed.testtime._adapter import Adapter, Deployed, Stream
 
 __all__ = [

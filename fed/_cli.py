@@ -11,12 +11,13 @@ from typing import NoReturn
 from tabulate import tabulate
 
 from fed._bench import bench_text
-from fed._config import Values, presets, read_yaml, resolve, shipped
+from fed._config import presets, resolve
 from fed._data_command import data
 from fed._errors import UserError, unknown
 from fed._experiment import Experiment
 from fed._log import ending_cleanly
 from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
+from fed._yaml import Values, read_yaml, shipped
 
 _FLAG_KEYS = {
     "--root": "DATASET.ROOT",
@@ -48,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _train(parser: _Parser, arguments: list[str]) -> None:
     """Train, personalise and adapt, then print the table. The same command resumes a run."""
-    parser.add_argument("--dataset", default="", help="a name from `fedprompt list`, or a folder of class folders")
+    parser.add_argument("--dataset", default="", help="names from `fedprompt list` or image folders, as a comma list")
     parser.add_argument("--preset", default="", help="one of the trainer's YAML files, by stem (default vit_b16)")
     parser.add_argument("--dataset-config-file", default="", metavar="YAML")
     parser.add_argument("--config-file", default="", metavar="YAML")
@@ -65,20 +66,9 @@ def _train(parser: _Parser, arguments: list[str]) -> None:
     for file in filter(None, (args.dataset_config_file, args.config_file)):
         chosen |= read_yaml(Path(file).expanduser())
     chosen |= {key: value for key in _FLAG_KEYS.values() if (value := getattr(args, key))}
-    chosen |= _dataset_values(args.dataset) if args.dataset else {}
+    chosen |= {"DATASET.NAME": args.dataset} if args.dataset else {}
     chosen |= dict(zip(args.overrides[::2], args.overrides[1::2], strict=True))
     Experiment(resolve(chosen, args.preset)).run(args.model_dir, args.eval_only)
-
-
-def _dataset_values(name: str) -> Values:
-    stems, folder = shipped("datasets"), Path(name).expanduser()
-    if name in stems:
-        return read_yaml(stems[name])
-    if name in DATASET_REGISTRY.registered_names():
-        return {"DATASET.NAME": name}
-    if folder.exists() or len(folder.parts) > 1 or folder.name != name:
-        return {"DATASET.NAME": "ImageFolder", "DATASET.ROOT": str(folder.resolve())}
-    raise unknown("dataset", name, stems, f"give the path of an image folder, or one of {', '.join(stems)}")
 
 
 def _list(parser: _Parser, arguments: list[str]) -> None:

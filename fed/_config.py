@@ -2,110 +2,78 @@
 
 import math
 from ast import literal_eval
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from functools import reduce
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import yaml
 from yacs.config import CfgNode
 
+from fed._datasets import dataset_class, dataset_entries
 from fed._errors import UserError, unknown
-from fed._keys import all_options
-from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
-
-Values = dict[str, Any]  # by dotted key
+from fed._keys import PROTOCOL_VALUES, all_options
+from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+from fed._yaml import Values, changed, names, read_yaml, shipped
 
 DEFAULT_PRESET = "vit_b16"
 _TRANSFORMS = ("random_resized_crop", "random_flip", "normalize")
 
 
-def resolve(chosen: Mapping[str, Any], preset: str = "", dataset: Any = None) -> CfgNode:
-    """Later wins: the defaults, the trainer's own values, its preset, the dataset's values, what was `chosen`.
-
-    `dataset` is the dataset's class, if it is not to be looked up in our registry.
-    """
+def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collection[str] = ()) -> CfgNode:
+    """Later wins: the defaults, the protocol's values, the trainer's, its preset, the dataset's, what was `chosen`."""
     options = all_options()
     chosen = {key: _typed(key, value, options) for key, value in chosen.items()}
     for key, flag in (("TRAINER.NAME", "--trainer"), ("DATASET.NAME", "--dataset")):
-        if not chosen.get(key):
+        if not names(chosen.get(key, "")):
             raise UserError(f"{key} is not set; pass {flag} with a name from `fedprompt list`")
     trainer = TRAINER_REGISTRY._require(chosen["TRAINER.NAME"])
-    dataset = dataset or DATASET_REGISTRY._require(chosen["DATASET.NAME"])
+    datasets = dataset_entries(chosen["DATASET.NAME"], host_datasets)
+    preset_file = _preset_file(trainer, preset)
 
-    values = {key: option.default for key, option in options.items()}
-    for layer in (trainer.preset, _preset(trainer, preset), getattr(dataset, "preset", {}), chosen):
-        values |= {key: _typed(key, value, options) for key, value in layer.items()}
+    def merged(*layers: Values) -> Values:
+        return {key: _typed(key, value, options) for layer in layers for key, value in layer.items()}
+
+    defaults = {key: option.default for key, option in options.items()}
+    of_method = merged(trainer.preset, read_yaml(preset_file) if preset_file else {})
+    of_data = merged(*(dataset_class(entry).preset for entry in datasets))
+    settled = defaults | of_method | of_data | chosen
+    of_method |= merged(_for_backbone(preset_file, settled["MODEL.BACKBONE.NAME"]))
+    beneath = defaults | PROTOCOL_VALUES.get(settled["PROTOCOL"], {}) | of_method | of_data
+    if "OPTIM.LR" in chosen:  # it then holds for every row, whatever rates a preset gives single trainers
+        beneath |= {key: defaults[key] for key in options if key.startswith("TRAINER.") and key.endswith(".LR")}
+    values = beneath | chosen
+    values["DATASET.NAME"] = ",".join(datasets)
+    values["DATASET.TARGETS"] = ",".join(dataset_entries(values["DATASET.TARGETS"], host_datasets))
     for key, value in values.items():
         options[key]._check(key, value)
     _check_compound_values(values)
-    cfg = nest(values)
-    cfg.freeze()
-    return cfg
+    return changed(CfgNode(), values)
 
 
-def names(listed: str) -> list[str]:
-    """List-valued keys are comma-separated text, which every yacs takes on a command line."""
-    return list(dict.fromkeys(name.strip() for name in listed.split(",") if name.strip()))
+def presets(trainer: Any) -> dict[str, Path]:
+    """A trainer's YAML files by stem, or else those of the nearest trainer that it extends."""
+    for base in trainer.__mro__:
+        if found := shipped("trainers", vars(base).get("_presets_of", base.__name__)):
+            return {stem: path for stem, path in found.items() if "." not in stem}
+    return {}
 
 
-def node(cfg: CfgNode, dotted: str) -> CfgNode:
-    return reduce(lambda parent, name: parent.get(name, CfgNode()), dotted.split("."), cfg)
-
-
-def flatten(tree: Mapping[str, Any], prefix: str = "") -> Values:
-    values = {}
-    for key, value in tree.items():
-        is_node = isinstance(value, Mapping)
-        values |= flatten(value, f"{prefix}{key}.") if is_node else {f"{prefix}{key}": value}
-    return values
-
-
-def nest(values: Mapping[str, Any]) -> CfgNode:
-    cfg = CfgNode()
-    for key, value in values.items():
-        *parents, leaf = key.split(".")
-        reduce(lambda parent, name: parent.setdefault(name, CfgNode()), parents, cfg)[leaf] = value
-    return cfg
-
-
-def read_yaml(path: Path) -> Values:
-    try:
-        tree = yaml.safe_load(path.read_bytes()) or {}
-    except OSError as error:
-        raise UserError(f"cannot read the config file {path} ({error.strerror}); check its path") from error
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML; mend it at: {' '.join(str(error).split())}") from error
-    if not isinstance(tree, dict):
-        raise UserError(f"{path} holds no config keys; write it as `KEY: value` lines")
-    tree.pop("format", None)  # of a run's own config.yaml
-    return {key: value for key, value in flatten(tree).items() if value is not None}
-
-
-def shipped(*folder: str) -> dict[str, Path]:
-    """The installed YAML files in a folder under configs/, by stem."""
-    return {path.stem: path for path in sorted(Path(str(files("fed.configs")), *folder).glob("*.yaml"))}
-
-
-def presets(trainer: type) -> dict[str, Path]:
-    """A trainer's own presets, and those of the trainers that it extends."""
-    return {
-        stem: path for base in reversed(trainer.__mro__) for stem, path in shipped("trainers", base.__name__).items()
-    }
-
-
-def _preset(trainer: type, name: str) -> Values:
+def _preset_file(trainer: type, name: str) -> Path | None:
     available = presets(trainer)
-    if (name or DEFAULT_PRESET) in available:
-        return read_yaml(available[name or DEFAULT_PRESET])
     if name.endswith((".yaml", ".yml")):
-        return read_yaml(Path(name).expanduser())
-    if name and name != DEFAULT_PRESET:
+        return Path(name).expanduser()
+    if name not in ("", DEFAULT_PRESET, *available):
         cure = f"use {', '.join(available or [DEFAULT_PRESET])} or the path of a YAML file"
         raise unknown(f"{trainer.__name__} preset (CFG)", name, available, cure)
-    return {}
+    return available.get(name or DEFAULT_PRESET)
+
+
+def _for_backbone(preset: Path | None, backbone: str) -> Values:
+    """Good rates differ by backbone, so PRESET.BACKBONE.yaml amends PRESET.yaml for the backbone of that name."""
+    if not (preset and backbone):
+        return {}
+    amendment = preset.with_name(f"{preset.stem}.{Path(backbone).name}{preset.suffix}")
+    return read_yaml(amendment) if amendment in preset.parent.iterdir() else {}
 
 
 def _typed(key: str, value: Any, options: Mapping[str, Any]) -> Any:
@@ -132,7 +100,7 @@ def _typed(key: str, value: Any, options: Mapping[str, Any]) -> Any:
 def _check_compound_values(values: Values) -> None:
     for name in names(values["TTA.METHODS"]):
         ADAPTER_REGISTRY._require(name)
-    for name in names(values["TRAINER.COMPARE"]):
+    for name in names(values["TRAINER.ROWS"]):
         TRAINER_REGISTRY._require(name)
     for name in values["INPUT.TRANSFORMS"]:
         if name not in _TRANSFORMS:

@@ -1,6 +1,5 @@
 """Our engine as a trainer of Dassl's: its config and datasets in, our run out."""
 
-import logging
 import random
 import sys
 from pathlib import Path
@@ -11,17 +10,17 @@ from dassl.data.datasets import DATASET_REGISTRY as HOST_DATASETS
 from dassl.data.datasets import build_dataset
 from yacs.config import CfgNode
 
-from fed._config import Values, flatten, nest, read_yaml, resolve
-from fed._errors import UserError, unknown
-from fed._experiment import Experiment, load_dataset
+from fed._config import resolve
+from fed._datasets import dataset_class, load_dataset
+from fed._errors import UserError
+from fed._experiment import Experiment
 from fed._keys import all_options
 from fed._log import ending_cleanly
-from fed._registry import DATASET_REGISTRY, TRAINER_REGISTRY
-from fed.data._dataset import DatasetBase
-
-log = logging.getLogger(__name__)
+from fed._registry import TRAINER_REGISTRY
+from fed._yaml import Values, changed, flatten, nest, read_yaml
 
 _FROM_THE_BACKBONE = ("INPUT.SIZE", "INPUT.INTERPOLATION", "INPUT.PIXEL_MEAN", "INPUT.PIXEL_STD")
+_OF_A_HOST_DATASET = ("SEED", "DATASET.NAME", "DATASET.NUM_SHOTS", "DATASET.SUBSAMPLE_CLASSES")
 _ONLY_PRINTING = ("VERSION", "VERBOSE", "TRAIN.PRINT_FREQ")
 _ONLY_SPEED = ("DATALOADER.TEST.BATCH_SIZE",)
 
@@ -33,15 +32,11 @@ class _Hosted:
         self._host_cfg, self._model_dir = cfg, ""
         host_log = getattr(getattr(sys.stdout, "file", None), "name", None)
         with ending_cleanly():
-            name = cfg.DATASET.NAME
-            self._our_dataset = DATASET_REGISTRY.get(name) if name in DATASET_REGISTRY.registered_names() else None
-            is_theirs = name in HOST_DATASETS.registered_names()
-            if not (is_theirs or self._our_dataset):
-                raise unknown("dataset", name, HOST_DATASETS.registered_names() + DATASET_REGISTRY.registered_names())
-            self._use_theirs = is_theirs and not getattr(self._our_dataset, "_replaces_dassl", False)
-            self._chosen = _chosen_by_user(cfg)
-            ours = {key: value for key, value in self._chosen.items() if key in all_options()}
-            resolved = resolve(ours, dataset=self._our_dataset or DatasetBase)
+            chosen = _chosen_by_user(cfg)
+            if ignored := [key for key in _FROM_THE_BACKBONE if key in chosen]:
+                print(f"Not used, since sizes and preprocessing come from the backbone: {', '.join(ignored)}")
+            ours = {key: value for key, value in chosen.items() if key in all_options()}
+            resolved = resolve(ours, host_datasets=HOST_DATASETS.registered_names())
             self._experiment = Experiment(resolved, self._load_dataset, Path(host_log) if host_log else None)
 
     def train(self) -> None:
@@ -59,19 +54,19 @@ class _Hosted:
         self._model_dir = directory
 
     def _load_dataset(self, cfg: CfgNode) -> Any:
-        if ignored := [key for key in _FROM_THE_BACKBONE if key in self._chosen]:
-            log.warning(f"Not used, since sizes and preprocessing come from the backbone: {', '.join(ignored)}")
-        if not self._use_theirs:
+        ours = dataset_class(cfg.DATASET.NAME)
+        if ours._replaces_dassl or cfg.DATASET.NAME not in HOST_DATASETS.registered_names():
             return load_dataset(cfg)
         # The host draws its shots from this generator and saves them for the user's own baselines to train on.
-        if self._host_cfg.SEED >= 0:
-            random.seed(self._host_cfg.SEED)
+        random.seed(cfg.SEED)
+        asked = {key: value for key, value in flatten(cfg).items() if key in _OF_A_HOST_DATASET}
         try:
-            dataset = build_dataset(self._host_cfg)
+            dataset = build_dataset(changed(self._host_cfg, asked))
         except FileNotFoundError as error:
             raise UserError(f"{cfg.DATASET.NAME} needs {error.filename}, which is missing; check --root") from error
-        if not hasattr(dataset, "template"):
-            dataset.template = (self._our_dataset or DatasetBase).template
+        for fact in ("template", "title", "_test_only"):
+            if not hasattr(dataset, fact):
+                setattr(dataset, fact, getattr(ours, fact))
         return dataset
 
 

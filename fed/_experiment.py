@@ -4,7 +4,8 @@ import logging
 import platform
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from pathlib import Path
@@ -13,60 +14,50 @@ from typing import Any
 from yacs.config import CfgNode
 
 from fed import _run_folder
-from fed._config import flatten, names, nest
+from fed._datasets import Loader, count_datasets, load_dataset, load_datasets
 from fed._errors import UserError
-from fed._keys import all_options
 from fed._log import Log
-from fed._method import Method, mode_of, trainer_names
-from fed._registry import DATASET_REGISTRY, TRAINER_REGISTRY
+from fed._method import Method, Scores, mode_of, trainer_names
+from fed._notes import notes, unofficial
+from fed._registry import TRAINER_REGISTRY
 from fed._storage import cache_root, read_json, write_json
+from fed._yaml import changed, flatten
 from fed.clip._backbone import load_backbone
 from fed.clip._features import ImageFeatures
 from fed.data._dataset import DatasetBase
-from fed.data._subsets import keep_classes, keep_shots
-from fed.evaluation._protocols import check_protocol, make_federation
-from fed.evaluation._scoring import mean_over_clients
+from fed.evaluation._protocols import check_protocol, make_federation, summarise
 from fed.evaluation._table import closing_lines, table
 
 log = logging.getLogger(__name__)
 
 Results = dict[str, Any]
 
-
-def load_dataset(cfg: CfgNode) -> DatasetBase:
-    dataset = DATASET_REGISTRY.get(cfg.DATASET.NAME)(cfg)
-    keep_shots(dataset, cfg.DATASET.NUM_SHOTS, cfg.SEED)
-    keep_classes(dataset, cfg.DATASET.SUBSAMPLE_CLASSES)
-    return dataset
+_WHOLE = {"DATASET.NUM_SHOTS": -1, "DATASET.SUBSAMPLE_CLASSES": "all"}
 
 
 class Experiment:
     """`host_log` is the file to which another program, such as CoOp's train.py, copies standard output."""
 
-    def __init__(
-        self,
-        cfg: CfgNode,
-        dataset_loader: Callable[[CfgNode], Any] = load_dataset,
-        host_log: Path | None = None,
-    ) -> None:
+    def __init__(self, cfg: CfgNode, loader: Loader = load_dataset, host_log: Path | None = None) -> None:
         self._host_log = host_log
         self._log = Log(logging.DEBUG if host_log else logging.INFO)
         self._seconds: dict[str, float] = {}
         with self._log.listening(), self._timed("set-up"):
-            check_protocol(cfg)
+            check_protocol(cfg, count_datasets(cfg.DATASET.NAME))
             self.cfg = cfg = _with_seed(cfg)
-            self._dataset = dataset = dataset_loader(cfg)
+            datasets = load_datasets(cfg, cfg.DATASET.NAME, loader)
+            targets = load_datasets(changed(cfg, _WHOLE), cfg.DATASET.TARGETS, loader)
             centralised = all(mode_of(cfg, name) == "centralised" for name in trainer_names(cfg))
-            self._federation = federation = make_federation(cfg, dataset, centralised)
-            backbone = cfg.MODEL.BACKBONE.NAME or getattr(dataset, "default_backbone", DatasetBase.default_backbone)
+            self._federation = federation = make_federation(cfg, datasets, targets, centralised)
+            first = next(iter(datasets.values()))
+            backbone = cfg.MODEL.BACKBONE.NAME or getattr(first, "default_backbone", DatasetBase.default_backbone)
             self._clip = clip = load_backbone(backbone, cfg.USE_CUDA)
             self._features = ImageFeatures(clip, cache_root(), cfg.DATALOADER.NUM_WORKERS)
             self._methods = [Method(cfg, name, clip, self._features, federation) for name in trainer_names(cfg)]
-        self._titles = {
-            "dataset": getattr(dataset, "title", "") or cfg.DATASET.NAME,
-            "backbone": _short(backbone),
-        }
-        self._settings = _run_folder.settings_of(cfg, federation.identity, clip._identity)
+            _check_methods(cfg, self._methods, datasets)
+        self._datasets = datasets | targets
+        self._titles = {"dataset": "+".join(datasets), "backbone": _short(backbone)}
+        self._settings = _run_folder.settings_of(cfg, federation, clip._identity)
         self.folder = _run_folder.locate(cfg.OUTPUT_DIR, self._titles["dataset"], cfg.TRAINER.NAME, self._settings)
 
     def run(self, model_dir: str = "", eval_only: bool = False) -> Results:
@@ -76,8 +67,15 @@ class Experiment:
         for method in self._methods:
             if eval_only and method not in adopted and not method.is_trained(self.folder):
                 raise UserError(f"--eval-only found no trained {method.name}; pass its run folder as --model-dir")
-        classes = self._federation.classes
-        about = {**self._titles, "classes": classes.names, "template": classes.template}
+        class_lists = self._federation.class_lists()
+        about = {
+            **self._titles,
+            "class_lists": list(map(vars, class_lists)),
+            "clients": {
+                name: {"dataset": client.dataset, "class_list": class_lists.index(client.classes)}
+                for name, client in self._federation.clients.items()
+            },
+        }
         log_file = self.folder / _run_folder.LOG
         is_logged = self._host_log is not None and self._host_log.resolve() == log_file.resolve()
         with (
@@ -99,27 +97,24 @@ class Experiment:
         nodes = {TRAINER_REGISTRY.get(name)._node() for name in trainer_names(self.cfg)}
         _run_folder.check_source(source, self._settings, nodes)
         trained = [method for method in self._methods if method.trains and method.is_trained(source)]
-        if self._methods[-1].trains and self._methods[-1] not in trained:
-            raise UserError(f"--model-dir {source} holds no finished {self._methods[-1].name}; finish that run first")
+        if not trained and (untrained := [method.name for method in self._methods if method.trains]):
+            raise UserError(f"--model-dir {source} holds no finished {' or '.join(untrained)}; finish that run first")
         return trained
 
     def _announce(self) -> None:
-        federation = self._federation
+        classes, examples = self._federation.pooled()
+        clients = len(self._federation.clients)
         log.info(
-            f"{self._titles['dataset']}: {len(federation.classes.names)} classes, "
-            f"{sum(map(len, federation.train.values()))} training images, {len(federation.train)} clients. "
+            f"{self._titles['dataset']}: {len(examples)} training images of {len(classes.names)} classes"
+            f"{f', {clients} clients' if clients > 1 else ''}. "
             f"Backbone {self._titles['backbone']} on {self._clip.device}. Writing to {self.folder}"
         )
         log.debug("Settings in force:\n" + "\n".join(f"  {key} {value!r}" for key, value in flatten(self.cfg).items()))
 
     def _compute(self) -> Results:
-        cfg, federation = self.cfg, self._federation
         with self._timed("encode", "Encoding the images that the cache lacks"):
-            needed = [stream for streams in federation.streams.values() for stream in streams.values()]
-            if any(method.reads_training_features for method in self._methods):
-                needed += federation.train.values()
-            self._features.prepare([example.picture for examples in needed for example in examples])
-        rounds, clients = {}, {}
+            self._encode()
+        rounds, clients, held_out = {}, {}, {}
         for method in self._methods:
             method.attach(self.folder)
             if method.trains:
@@ -130,34 +125,59 @@ class Experiment:
                     method.personalise()
             for row in method.rows:
                 with self._timed(f"score {row.name}", f"Scoring {row.name}"):
-                    clients[row.name] = method.score(row)
+                    clients[row.name], held_out[row.name] = method.score_clients(row), method.score_held_out(row)
+            method.detach()
+        return self._results(rounds, clients, held_out)
+
+    def _encode(self) -> None:
+        federation, methods = self._federation, self._methods
+        training = [client.train for client in federation.clients.values()]
+        for sets, readers in (
+            (federation.test_sets(), methods),
+            (training, [method for method in methods if method.reads_training_features]),
+        ):
+            parts = {part for method in readers for part in method.trainer.needs}
+            self._features.prepare([example.picture for examples in sets for example in examples], parts)
+
+    def _results(self, rounds: dict[str, list], clients: dict[str, Scores], held_out: dict[str, Scores]) -> Results:
+        cfg, federation = self.cfg, self._federation
+        methods: dict[str, Any] = {}
+        by_dataset: dict[str, Any] = {}
+        for row in clients:
+            scored = [(federation.clients[name].dataset, scores) for name, scores in clients[row].items()]
+            accuracies = [
+                (dataset, column, score["accuracy"])
+                for dataset, scores in (*scored, *held_out[row].items())
+                for column, score in scores.items()
+            ]
+            methods[row], of_datasets = summarise(cfg.PROTOCOL, accuracies)
+            for dataset, columns in of_datasets.items():
+                by_dataset.setdefault(dataset, {})[row] = columns
         return {
             "seed": cfg.SEED,
-            "methods": {row: mean_over_clients(scores) for row, scores in clients.items()},
-            "headline": cfg.TRAINER.NAME if cfg.TRAINER.NAME in clients else list(clients)[-1],
+            "methods": methods,
+            "datasets": by_dataset,
+            "headline": cfg.TRAINER.NAME if cfg.TRAINER.NAME in methods else list(methods)[-1],
             **self._titles,
             "protocol": cfg.PROTOCOL,
             "split": cfg.TEST.SPLIT,
-            "num_clients": len(federation.train),
-            "notes": self._notes(),
-            "bytes_uploaded": {name: sum(one["bytes"] for one in history) for name, history in rounds.items()},
+            "official_split": cfg.PROTOCOL != "BRFL" and not unofficial(self._datasets),
+            "num_clients": len(federation.clients),
+            "notes": notes(cfg, self._methods, self._datasets),
+            "bytes_uploaded": {
+                method.name: sum(one["bytes"] for one in rounds[method.name]) if method.mode == "federated" else 0
+                for method in self._methods
+                if method.trains
+            },
             "images_encoded": self._features.computed,
             "timings": self._seconds,
             "device": str(self._clip.device),
             "versions": _versions(),
-            "training_images": {client: len(train) for client, train in federation.train.items()},
+            "training_images": {name: len(client.train) for name, client in federation.clients.items()},
             "clients": clients,
+            "held_out": held_out,
             "rounds": rounds,
         }
-
-    def _notes(self) -> list[str]:
-        cfg, usual_views = self.cfg, all_options()["TTA.VIEWS"].default
-        notes = []
-        if names(cfg.TTA.METHODS) and usual_views != cfg.TTA.VIEWS:
-            notes.append(f"Adapters had {cfg.TTA.VIEWS} views of an image, where the papers use {usual_views}.")
-        if cfg.PROTOCOL == "official" and not getattr(self._dataset, "official_split", True):
-            notes.append("Not on an official split: the dataset came with none, so a fixed random one was made.")
-        return [*notes, *filter(None, [getattr(self._dataset, "note", "")])]
 
     @contextmanager
     def _timed(self, stage: str, message: str = "") -> Iterator[None]:
@@ -173,9 +193,19 @@ def _with_seed(cfg: CfgNode) -> CfgNode:
     if cfg.SEED >= 0:
         return cfg
     stored = _run_folder.stored_settings(Path(cfg.OUTPUT_DIR).expanduser())
-    seeded = nest(flatten(cfg) | {"SEED": stored["SEED"] if stored else secrets.randbelow(2**31)})
-    seeded.freeze()
-    return seeded
+    return changed(cfg, {"SEED": stored["SEED"] if stored else secrets.randbelow(2**31)})
+
+
+def _check_methods(cfg: CfgNode, methods: list[Method], datasets: dict[str, Any]) -> None:
+    row, count = Counter(row.name for method in methods for row in method.rows).most_common(1)[0]
+    if count > 1:
+        raise UserError(f"two rows of the table would be called {row}; take one out of TRAINER.ROWS, or drop FED.MODE")
+    for title, dataset in datasets.items():
+        if getattr(dataset, "_test_only", False) and (cfg.PROTOCOL == "BRFL" or any(one.trains for one in methods)):
+            raise UserError(
+                f"{title} has only test images; train on another dataset under PROTOCOL cross_dataset, "
+                "and name this one in DATASET.TARGETS"
+            )
 
 
 def _short(backbone: str) -> str:

@@ -2,18 +2,21 @@
 
 from fed._options import Option
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+from fed._yaml import Values
 
 _ENGINE = {
     "OUTPUT_DIR": Option("./output"),
     "SEED": Option(-1),
     "USE_CUDA": Option(True),
-    "PROTOCOL": Option("official", choices=("official", "BRFL")),
+    "PROTOCOL": Option("official", choices=("official", "BRFL", "base2new", "coop_base2new", "cross_dataset")),
     "DATASET.NAME": Option(""),
+    "DATASET.TARGETS": Option(""),
     "DATASET.ROOT": Option(""),
     "DATASET.NUM_SHOTS": Option(-1, at_least=0),
     "DATASET.SUBSAMPLE_CLASSES": Option("all", choices=("all", "base", "new")),
     "DATASET.TEMPLATE": Option(""),
     "DATALOADER.NUM_WORKERS": Option(4, at_least=0),
+    "DATALOADER.CHUNK": Option(0, at_least=0),
     "DATALOADER.TRAIN_X.BATCH_SIZE": Option(32, at_least=1),
     "DATALOADER.TRAIN_X.DROP_LAST": Option(True),
     "INPUT.TRANSFORMS": Option(()),
@@ -29,9 +32,10 @@ _ENGINE = {
     "OPTIM.WARMUP_TYPE": Option("constant", choices=("constant",)),
     "OPTIM.WARMUP_CONS_LR": Option(1e-5, at_least=0),
     "TRAINER.NAME": Option(""),
-    "TRAINER.COMPARE": Option(""),
+    "TRAINER.ROWS": Option(""),
     "FED.MODE": Option("", choices=("", "centralised", "local", "federated")),
     "FED.NUM_CLIENTS": Option(20, at_least=1),
+    "FED.CLASSES_PER_CLIENT": Option(20, at_least=2),
     "FED.PARTITION": Option("", choices=("", "iid", "dirichlet")),
     "FED.ALPHA": Option(0.01, above=0),
     "FED.ROUNDS": Option(100, at_least=1),
@@ -41,6 +45,7 @@ _ENGINE = {
     "FED.FINETUNE_EPOCHS": Option(0, at_least=0),
     "FED.FINETUNE_LR": Option(-1.0, at_least=0),
     "FED.CHECKPOINT_SECONDS": Option(60.0, at_least=0),
+    "FED.CLIENT_MEMORY_GB": Option(4.0, at_least=0),
     "BRFL.SEVERITY": Option(5, at_least=1, at_most=5),
     "BRFL.PARAMETER_SET": Option(0, choices=(0, 32, 224)),
     "TTA.METHODS": Option(""),
@@ -48,8 +53,23 @@ _ENGINE = {
     "TEST.SPLIT": Option("test", choices=("test", "val")),
 }
 
-# Keys that say where and how to run, and leave the results as they are.
-OPERATIONAL = ("OUTPUT_DIR", "USE_CUDA", "DATASET.ROOT", "DATALOADER.NUM_WORKERS", "FED.CHECKPOINT_SECONDS")
+# Where a protocol's published setting differs from the defaults.
+PROTOCOL_VALUES: dict[str, Values] = {
+    "base2new": {"DATASET.NUM_SHOTS": 8},
+    "coop_base2new": {"DATASET.NUM_SHOTS": 16},
+    "cross_dataset": {"DATASET.NUM_SHOTS": 8, "FED.CLASSES_PER_CLIENT": 5, "FED.FRACTION": 0.1},
+}
+
+# Keys that say where and how to run, and leave the results as they are, bar rounding.
+OPERATIONAL = (
+    "OUTPUT_DIR",
+    "USE_CUDA",
+    "DATASET.ROOT",
+    "DATALOADER.NUM_WORKERS",
+    "DATALOADER.CHUNK",
+    "FED.CHECKPOINT_SECONDS",
+    "FED.CLIENT_MEMORY_GB",
+)
 
 
 def all_options() -> dict[str, Option]:

@@ -1,20 +1,23 @@
 """One trainer's stages in a run: train, personalise and score."""
 
-from dataclasses import dataclass
+from dataclasses import asdict
 from pathlib import Path
 
 from PIL.Image import Resampling
 from yacs.config import CfgNode
 
-from fed._config import names, node
 from fed._errors import UserError
+from fed._progress import progress
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._seeding import seeded_torch
+from fed._storage import read_json, write_json
+from fed._yaml import names, node
 from fed.clip._backbone import Backbone
 from fed.clip._features import ImageFeatures
 from fed.data._views import Augmentation
-from fed.evaluation._protocols import Federation
-from fed.evaluation._scoring import Scores, TestedClient, Testing
+from fed.evaluation._federation import Federation
+from fed.evaluation._protocols import CLIENTS_WITH_OWN_CLASSES
+from fed.evaluation._scoring import Evaluator, Row, Score, TestedClient, score_held_out
 from fed.federation._client import Client, Common
 from fed.federation._loop import Round, Schedule, rounds_done, run_rounds
 from fed.federation._messages import InProcess, Message
@@ -25,28 +28,21 @@ from fed.testtime._hook import Hook, clip_prompt
 
 CHECKPOINT = "checkpoint.safetensors"
 
-
-@dataclass(frozen=True)
-class Row:
-    """A line of the table."""
-
-    name: str
-    personalised: bool = False
-    adapter: str = ""
+Scores = dict[str, dict[str, Score]]  # by client and stream, or by dataset and column
 
 
 def trainer_names(cfg: CfgNode) -> list[str]:
-    """Those compared, and last the named one. Trainers that train alike count once."""
+    """Of trainers that train alike only one is kept, the named one if it is among them."""
     by_training: dict[str, str] = {}
-    for name in [*names(cfg.TRAINER.COMPARE), cfg.TRAINER.NAME]:
+    for name in names(cfg.TRAINER.ROWS) or [cfg.TRAINER.NAME]:
         trained = TRAINER_REGISTRY.get(name).trains_as or name
-        by_training.pop(trained, None)
-        by_training[trained] = name
+        if by_training.get(trained) != cfg.TRAINER.NAME:
+            by_training[trained] = name
     return list(by_training.values())
 
 
 def mode_of(cfg: CfgNode, name: str) -> str:
-    return (name == cfg.TRAINER.NAME and cfg.FED.MODE) or TRAINER_REGISTRY.get(name).mode
+    return cfg.FED.MODE or _usual_mode(cfg, name)
 
 
 class Method:
@@ -56,86 +52,116 @@ class Method:
         self, cfg: CfgNode, name: str, clip: Backbone, features: ImageFeatures, federation: Federation
     ) -> None:
         kind = TRAINER_REGISTRY.get(name)
-        self._cfg, self._federation, self._mode = cfg, federation, mode_of(cfg, name)
-        self.name = _row_name(kind.trains_as or name, self._mode, kind.mode)
+        options = node(cfg, kind._node())
+        self._cfg, self._federation = cfg, federation
         with seeded_torch(cfg.SEED, "initialisation"):
-            self._model = Model(kind(clip, node(cfg, kind._node())).to(clip.device), self._mode)
+            self.trainer = kind(clip, options, federation.pooled()[0].names).to(clip.device)
+        self.trains = any(parameter.requires_grad for parameter in self.trainer.parameters())
+        self.mode = mode_of(cfg, name) if self.trains else "centralised"
+        self.name = _row_name(kind.trains_as or name, self.mode, _usual_mode(cfg, name)) if self.trains else name
+        self._model = Model(self.trainer, self.mode, cfg.DATALOADER.CHUNK)
         self._common = Common(self._model, features, _optimisation(cfg), cfg.SEED, _augmentation(cfg, clip))
         self._server = FedAvg(self._model.initial_shared, by_size=cfg.FED.WEIGHTS == "size")
-        self.trains = bool(self._model.parameters)
         self.reads_training_features = self.trains and not self._common.augmentation
+        self.lr = cfg.OPTIM.LR if options.LR < 0 else options.LR
+        self.usual_rounds = cfg.OPTIM.MAX_EPOCH if self.mode == "centralised" else cfg.FED.ROUNDS
+        self.rounds = self.usual_rounds if options.MAX_ROUNDS < 0 else min(options.MAX_ROUNDS, self.usual_rounds)
 
         # Fine-tuning and adapters follow the named trainer only; those it is compared with stand as trained.
         is_named = name == cfg.TRAINER.NAME
         self.personalises = is_named and self.trains and cfg.FED.FINETUNE_EPOCHS > 0
         adapters = {adapter: ADAPTER_REGISTRY.get(adapter) for adapter in names(cfg.TTA.METHODS) if is_named}
-        self._hooks = {adapter: Hook(made, node(cfg, made._node())) for adapter, made in adapters.items()}
+        hooks = {adapter: Hook(made, node(cfg, made._node())) for adapter, made in adapters.items()}
+        self._evaluator = Evaluator(self._common, hooks, cfg.TTA.VIEWS, self.lr)
         self.rows = [Row(self.name)]
         self.rows += [Row(f"{self.name}+FT", personalised=True)] if self.personalises else []
-        self.rows += [Row(adapter, self.personalises, adapter) for adapter in self._hooks]
+        self.rows += [Row(adapter, self.personalises, adapter) for adapter in hooks]
         self._try_out(clip)
 
     def attach(self, run_folder: Path) -> None:
         """Make the clients, who keep their files in the run folder."""
-        federation, folder = self._federation, run_folder / self.name
-        testing = Testing(self._hooks, self._cfg.TTA.VIEWS, self._cfg.OPTIM.LR)
-        self._checkpoint = folder / CHECKPOINT
-        self._clients = self._training_clients = InProcess(
-            {
-                name: TestedClient(
-                    name, train, federation.classes, self._common, folder / "clients" / name, streams, testing
-                )
-                for (name, train), streams in zip(federation.train.items(), federation.streams.values(), strict=True)
-            }
-        )
-        if self._mode == "centralised":
-            pooled = [example for train in federation.train.values() for example in train]
-            client = Client("all", pooled, federation.classes, self._common, folder / "clients" / "all")
-            self._training_clients = InProcess({"all": client})
+        self._folder, in_memory = run_folder / self.name, self._clients_in_memory()
+        self._clients = {
+            name: TestedClient(name, data, self._evaluator, self._folder / "clients" / name, number < in_memory)
+            for number, (name, data) in enumerate(self._federation.clients.items())
+        }
+
+    def detach(self) -> None:
+        """Free the clients' memory for the next method."""
+        self._clients = {}
+        self.trainer.zero_grad()
 
     def is_trained(self, run_folder: Path) -> bool:
-        return not self.trains or rounds_done(run_folder / self.name / CHECKPOINT) == len(self._schedule().rates)
+        return not self.trains or rounds_done(run_folder / self.name / CHECKPOINT) == self.rounds
 
     def train(self) -> list[Round]:
-        return run_rounds(self._server, self._training_clients, self._schedule(), self._checkpoint)
+        backend = InProcess(self._clients)
+        if self.mode == "centralised":
+            classes, pooled = self._federation.pooled()
+            backend = InProcess({"all": Client("all", pooled, classes, self._common, self._folder / "clients" / "all")})
+        return run_rounds(self._server, backend, self._schedule(), self._folder / CHECKPOINT)
 
     def personalise(self) -> None:
         fed = self._cfg.FED
-        lr = self._cfg.OPTIM.LR if fed.FINETUNE_LR < 0 else fed.FINETUNE_LR
+        lr = self.lr if fed.FINETUNE_LR < 0 else fed.FINETUNE_LR
         self._ask("personalise", "Fine-tuning", epochs=fed.FINETUNE_EPOCHS, lr=lr)
 
-    def score(self, row: Row) -> dict[str, Scores]:
-        replies = self._ask("score", row.name, row=row.name, personalised=row.personalised, adapter=row.adapter)
-        return {client: reply.values for client, reply in replies.items()}
+    def score_clients(self, row: Row) -> Scores:
+        return {client: reply.values for client, reply in self._ask("score", row.name, **asdict(row)).items()}
+
+    def score_held_out(self, row: Row) -> Scores:
+        file, federation = self._folder / f"scores-{row.name}.json", self._federation
+        if not federation.held_out:
+            return {}
+        if not file.exists():
+            scores: Scores = {}
+            for test in progress(row.name, "test set", federation.held_out):
+                clients = [self._clients[name] for name in federation.clients_of(test.dataset)]
+                score = score_held_out(self._evaluator, row, self._server.shared, clients, test)
+                scores.setdefault(test.dataset, {})[test.column] = score
+            write_json(file, {"datasets": scores})
+        return read_json(file)["datasets"]
 
     def _ask(self, verb: str, label: str, **values: object) -> dict[str, Message]:
-        messages = {client: Message(self._server.send(client), values) for client in self._clients.clients}
-        return self._clients.call(verb, messages, label)
+        messages = {client: Message(self._server.send(client), values) for client in self._clients}
+        return InProcess(self._clients).call(verb, messages, label)
 
     def _schedule(self) -> Schedule:
         cfg, optim = self._cfg, self._cfg.OPTIM
-        rounds, epochs = (optim.MAX_EPOCH, 1) if self._mode == "centralised" else (cfg.FED.ROUNDS, cfg.FED.LOCAL_EPOCHS)
         return Schedule(
-            rates(optim.LR, rounds, optim.LR_SCHEDULER, optim.WARMUP_EPOCH, optim.WARMUP_CONS_LR),
+            rates(self.lr, self.rounds, optim.LR_SCHEDULER, optim.WARMUP_EPOCH, optim.WARMUP_CONS_LR),
             cfg.SEED,
-            epochs,
-            cfg.FED.FRACTION if self._mode == "federated" else 1.0,
+            1 if self.mode == "centralised" else cfg.FED.LOCAL_EPOCHS,
+            cfg.FED.FRACTION if self.mode == "federated" else 1.0,
             cfg.FED.CHECKPOINT_SECONDS,
         )
 
+    def _clients_in_memory(self) -> float:
+        """How many fit the allowance. The state of the others waits on disk while they are idle."""
+        model = self._model
+        size = sum(tensor.nbytes for tensor in model.initial_personal.values())
+        size += self._common.optimisation.slots * sum(parameter.nbytes for parameter in model.parameters.values())
+        return self._cfg.FED.CLIENT_MEMORY_GB * 1e9 // max(size, 1)
+
     def _try_out(self, clip: Backbone) -> None:
-        """Score one image, so that a class name that is too long is met before any long work."""
-        model, classes = self._model, self._federation.classes
+        """Score one image among every list of classes, so that a name that cannot be is met before any long work."""
+        model, adapters = self._model, ", ".join(self._evaluator.hooks)
         state = model.initial_shared | model.initial_personal
-        example = next(iter(self._federation.train.values()))[0]
-        model.logits(state, classes, self._common.features([example.picture]))
-        if self._hooks:
-            if model.prompt(state, classes) is None:
-                raise UserError(
-                    f"{self.name} has no single prompt for {', '.join(self._hooks)} to start from; "
-                    "set TTA.METHODS to '', or use a trainer that has one"
-                )
-            clip.text.encode(clip_prompt(clip, classes.template, classes.names))
+        batch = self._common.features.batch([self._federation.test_sets()[0][0].picture])
+        for classes in progress(f"Checking {self.name}", "class list", self._federation.class_lists(), delay=2):
+            model.logits(state, classes, batch)
+            if adapters:
+                if model.prompt(state, classes) is None:
+                    raise UserError(
+                        f"{self.name} has no single prompt for {adapters} to start from; "
+                        "set TTA.METHODS to '', or use a trainer that has one"
+                    )
+                clip.text.encode(clip_prompt(clip, classes.template, classes.names))
+
+
+def _usual_mode(cfg: CfgNode, name: str) -> str:
+    mode = TRAINER_REGISTRY.get(name).mode
+    return "local" if mode == "centralised" and cfg.PROTOCOL in CLIENTS_WITH_OWN_CLASSES else mode
 
 
 def _row_name(name: str, mode: str, usual_mode: str) -> str:

@@ -38,6 +38,7 @@ class HasOptions:
 
     defaults: ClassVar[dict[str, Any]] = {}
     _section: ClassVar[str]
+    _in_every_node: ClassVar[dict[str, Option]] = {}
 
     @classmethod
     def _node(cls) -> str:
@@ -46,8 +47,10 @@ class HasOptions:
 
     @classmethod
     def _options(cls) -> dict[str, Option]:
+        declared: dict[str, Any] = dict(cls._in_every_node)
+        for base in reversed(cls.__mro__):
+            declared |= vars(base).get("defaults", {})
         return {
             f"{cls._node()}.{key}": value if isinstance(value, Option) else Option(value)
-            for base in reversed(cls.__mro__)
-            for key, value in vars(base).get("defaults", {}).items()
+            for key, value in declared.items()
         }

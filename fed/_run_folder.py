@@ -11,21 +11,33 @@ import filelock
 import yaml
 from yacs.config import CfgNode
 
-from fed._config import Values, flatten, names
+from fed._datasets import without_paths
 from fed._errors import UserError
 from fed._keys import OPERATIONAL, all_options
 from fed._method import trainer_names
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._seeding import digest
 from fed._storage import FORMAT, build_folder, read_json, write_bytes, write_json
+from fed._yaml import Values, flatten, names
+from fed.evaluation._federation import Federation
 
 RECORD, CONFIG, RESULTS, LOG = "run.json", "config.yaml", "results.json", "log.txt"
 
 # The settings that training does not read.
-_AFTER_TRAINING = ("FED.FINETUNE_", "TTA.", "BRFL.", "TEST.", "TRAINER.NAME", "TRAINER.COMPARE")
+_AFTER_TRAINING = (
+    "FED.FINETUNE_",
+    "TTA.",
+    "BRFL.",
+    "TEST.",
+    "TRAINER.NAME",
+    "TRAINER.ROWS",
+    "DATASET.TARGETS",
+    "test images",
+)
+_HASHES = ("images", "test images", "backbone")
 
 
-def settings_of(cfg: CfgNode, images: str, backbone: str) -> Values:
+def settings_of(cfg: CfgNode, federation: Federation, backbone: str) -> Values:
     """All that the results depend on. Data and weights are known by their content, so either may move.
 
     Keys at their defaults are left out, so that a key added by a later release leaves a folder as it was.
@@ -40,12 +52,14 @@ def settings_of(cfg: CfgNode, images: str, backbone: str) -> Values:
         and key not in (*OPERATIONAL, "MODEL.BACKBONE.NAME")
         and _method_node(key) in nodes
     }
-    return json.loads(json.dumps(settings)) | {"images": images, "backbone": backbone}
+    settings |= {key: without_paths(settings[key]) for key in ("DATASET.NAME", "DATASET.TARGETS") if key in settings}
+    hashes = federation.training_identity(), federation.test_identity(), backbone
+    return json.loads(json.dumps(settings)) | dict(zip(_HASHES, hashes, strict=True))
 
 
 def locate(output_dir: str, dataset: str, trainer: str, settings: Values) -> Path:
     """Fill in OUTPUT_DIR's placeholders. Runs that differ only in their seed have the same {settings}."""
-    alike = {key: value for key, value in settings.items() if key not in ("SEED", "images")}
+    alike = {key: value for key, value in settings.items() if key not in ("SEED", "images", "test images")}
     fields = {"dataset": dataset, "trainer": trainer, "settings": digest(alike)[:8], "seed": settings["SEED"]}
     for field, value in fields.items():
         output_dir = output_dir.replace(f"{{{field}}}", str(value))
@@ -104,11 +118,15 @@ def _method_node(key: str) -> str:
 
 
 def _differences(there: Values, here: Values, ignored: tuple[str, ...] = ()) -> str:
-    options, changes = all_options(), []
+    """A changed key may well change which images are used, so the hashes are mentioned only when no key is."""
+    options, keys, hashes = all_options(), [], []
     for key in sorted(there | here):
         default = options[key].default if key in options else None
         old, new = there.get(key, default), here.get(key, default)
-        if old != new and not key.startswith(ignored):
-            is_hash = key in ("images", "backbone")
-            changes.append(f"not the same {key}" if is_hash else f"{key} is {old!r} there and {new!r} here")
-    return ", ".join(changes)
+        if old == new or key.startswith(ignored):
+            continue
+        if key in _HASHES:
+            hashes.append(f"not the same {key}")
+        else:
+            keys.append(f"{key} is {old!r} there and {new!r} here")
+    return ", ".join(keys or hashes)

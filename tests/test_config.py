@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fed import TRAINER_REGISTRY, UserError
-from fed._config import flatten, presets, read_yaml, resolve
+from fed._config import presets, resolve
 from fed._keys import all_options
+from fed._yaml import flatten, read_yaml
 from support import ROOT
 
 NAMED = {"TRAINER.NAME": "COTE", "DATASET.NAME": "CIFAR100"}
@@ -57,8 +58,8 @@ def test_any_override_is_taken_in_its_type_or_refused_in_one_line(key, text):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_as_windows_saves_it(tmp_path, encoding):
-    text = "# café\r\nOPTIM:\r\n  LR: 1e-3\r\nTTA:\r\n  METHODS: [COTE]\r\nINPUT:\r\n  RRCROP_SCALE: (0.5, 1.0)\r\nFED:\r\n"
-    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    text = "# café\nOPTIM:\n  LR: 1e-3\nTTA:\n  METHODS: [COTE]\nINPUT:\n  RRCROP_SCALE: (0.5, 1.0)\nFED:\n"
+    (tmp_path / "mine.yaml").write_text(text, encoding, newline="\r\n")
     cfg = resolve(NAMED | read_yaml(tmp_path / "mine.yaml"))
     assert (cfg.OPTIM.LR, cfg.TTA.METHODS, cfg.INPUT.RRCROP_SCALE) == (0.001, "COTE", (0.5, 1.0))
 

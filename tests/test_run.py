@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import shutil
 import signal
 import subprocess
@@ -68,8 +67,9 @@ def test_zero_shot_counts_equal_open_clips(backbone, tmp_path):
 def test_a_second_run_encodes_only_what_is_new(train):
     assert train("first")["images_encoded"] > 120
     assert train("other rate", "OPTIM.LR", 0.02)["images_encoded"] == 0
-    assert train("other seed", "SEED", 2, "PROTOCOL", "official", trainer="CoOp")["images_encoded"] <= 120 - 72 - 24
-    assert train("third seed", "SEED", 3, "PROTOCOL", "official", trainer="PromptFL")["images_encoded"] == 0
+    official = ["PROTOCOL", "official", "SEED"]
+    assert 0 < train("other seed", *official, 2, trainer="PromptFL")["images_encoded"] <= 120 - 72 - 24
+    assert train("other method", *official, 3, trainer="FedTPG")["images_encoded"] == 0
 
 
 def test_paths_file_names_and_workers_do_not_change_a_run(train, images, backbone, tmp_path, monkeypatch):
@@ -160,10 +160,8 @@ def test_output_folders_group_seeds_and_part_settings(images, backbone, tmp_path
     for keys in (["SEED", 1], ["SEED", 2], ["OPTIM.LR", 0.1]):
         output = tmp_path / "{dataset}/{trainer}/{settings}/seed{seed}"
         main(support.arguments(images, backbone, output, *keys, trainer="PromptFL"))
-    assert sorted(sorted(os.listdir(group)) for group in (tmp_path / "things/PromptFL").iterdir()) == [
-        ["seed1"],
-        ["seed1", "seed2"],
-    ]
+    groups = [sorted(run.name for run in group.iterdir()) for group in (tmp_path / "things/PromptFL").iterdir()]
+    assert sorted(groups) == [["seed1"], ["seed1", "seed2"]]
 
 
 def test_model_dir_reuses_the_stages_that_fit(train, tmp_path, monkeypatch, refusal):

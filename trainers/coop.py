@@ -1,11 +1,13 @@
 """CoOp (Zhou et al. 2022, "Learning to Prompt for Vision-Language Models")."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fed import TRAINER_REGISTRY, Classes, Option, Prompt, Trainer
+from fed import TRAINER_REGISTRY, Classes, Option, Prompt, Trainer, UserError
 
-__all__ = ["CoOp"]
+from ._common import FederatedBaseline, class_texts, initial_context
+
+__all__ = ["CoOp", "FedCoOp"]
 
 
 @TRAINER_REGISTRY.register()
@@ -15,14 +17,38 @@ class CoOp(Trainer):
     mode = "centralised"
     defaults = {
         "N_CTX": Option(16, at_least=1),
-        "CTX_INIT": "",  # words to start from; their tokens then set the length
+        "CTX_INIT": "",  # words to start from; their tokens then set the length, and CSC is off
+        "CSC": False,  # a context for each class
+        "CLASS_TOKEN_POSITION": Option("end", choices=("end", "middle", "front")),
     }
 
     def build(self) -> None:
-        if words := self.options.CTX_INIT.replace("_", " ").strip():
-            self.ctx = nn.Parameter(self.clip.text.embed(words))
+        options = self.options
+        if options.CSC and not options.CTX_INIT:
+            self.ctx = nn.Parameter(0.02 * torch.randn(len(self.classnames), options.N_CTX, self.clip.text.width))
         else:
-            self.ctx = nn.Parameter(0.02 * torch.randn(self.options.N_CTX, self.clip.text.width))
+            self.ctx = initial_context(self.clip, options.N_CTX, options.CTX_INIT)
 
     def prompt(self, classes: Classes) -> Prompt:
-        return Prompt(self.ctx, tuple(f"{name}." for name in classes.names))
+        per_class = self.ctx.ndim == 3
+        name_at = {"end": None, "middle": self.ctx.shape[-2] // 2, "front": 0}[self.options.CLASS_TOKEN_POSITION]
+        context = self._contexts_of(classes) if per_class else self.ctx
+        return Prompt(context, class_texts(classes), per_class=per_class, name_at=name_at)
+
+    def _contexts_of(self, classes: Classes) -> Tensor:
+        if classes.names == self.classnames:  # which may hold a name twice, as ImageNet's do
+            return self.ctx
+        rows = {name: row for row, name in enumerate(self.classnames)}
+        if new := [name for name in classes.names if name not in rows]:
+            raise UserError(
+                f"per-class contexts cannot score the class {new[0]!r}, which no client trains on; "
+                f"set {self._node()}.CSC False"
+            )
+        return self.ctx[[rows[name] for name in classes.names]]
+
+
+@TRAINER_REGISTRY.register()
+class FedCoOp(FederatedBaseline, CoOp):
+    """CoOp with four tokens, averaged by the server."""
+
+    defaults = {"N_CTX": Option(4, at_least=1)}

@@ -12,4 +12,4 @@ class COTE(PromptFL):
     """PromptFL for the global prompt, fine-tuning for the local ones, then the COTE adapter."""
 
     trains_as = "PromptFL"
-    preset = {"FED.FINETUNE_EPOCHS": 5, "TTA.METHODS": "COTE", "TRAINER.COMPARE": "ZeroshotCLIP"}
+    preset = {"FED.FINETUNE_EPOCHS": 5, "TTA.METHODS": "COTE", "TRAINER.ROWS": "ZeroshotCLIP,COTE"}

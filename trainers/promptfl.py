@@ -12,4 +12,4 @@ class PromptFL(CoOp):
     """CoOp under FedAvg. With FED.FINETUNE_EPOCHS, each client then tunes its own copy: PromptFL+FT."""
 
     mode = "federated"
-    defaults = CoOp.defaults  # under TRAINER.PROMPTFL, since a CoOp checkout owns TRAINER.COOP
+    defaults = {}  # CoOp's, under TRAINER.PROMPTFL, since a CoOp checkout owns TRAINER.COOP

@@ -9,6 +9,7 @@ from open_clip.transform import PreprocessCfg, image_transform_v2
 from torch import Tensor
 
 from fed._seeding import digest
+from fed.clip._image import ImageEncoder
 from fed.clip._text import Prompt, TextEncoder
 from fed.clip._weights import load_model
 
@@ -22,11 +23,16 @@ class Backbone:
         self._preprocessing = dict(model.visual.preprocess_cfg)
         self._preprocess = image_transform_v2(PreprocessCfg(**self._preprocessing), is_train=False)
         self.text = TextEncoder(self._model, tokenizer)
+        self.image = ImageEncoder(self._model)
         self.logit_scale: Tensor = self._model.logit_scale.exp()
 
     def logits(self, features: Tensor, prompt: Prompt) -> Tensor:
         """Class scores of unit image features: [N, E] → [N, C], or [B, N, E] → [B, N, C] for B contexts."""
         return self.logit_scale * features @ self.text.encode(prompt).mT
+
+    @cached_property
+    def feature_width(self) -> int:
+        return self.text.frozen("{}", ("a",)).shape[-1]
 
     @cached_property
     def _identity(self) -> str:

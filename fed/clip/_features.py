@@ -1,6 +1,6 @@
 """Image features: each is computed once, and then read from the cache by every method, round and seed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from fed._progress import progress
 from fed.clip._backbone import Backbone
+from fed.clip._batch import Batch
 from fed.clip._store import Store
 
 _SHARD_ROWS = 512
@@ -30,51 +31,70 @@ class Encodable(Protocol):
 class ImageFeatures:
     def __init__(self, clip: Backbone, cache: Path, workers: int = 1) -> None:
         self._clip = clip
-        self._store = Store(cache / "features" / clip._identity)
+        self._stores = {part: Store(cache / part / clip._identity) for part in ("features", "blocks")}
         self._workers = max(workers, 1)
         self.computed = 0
 
-    def __call__(self, images: Sequence[Encodable]) -> Tensor:
-        """Unit features, [N, E], on the backbone's device."""
+    def __call__(self, images: Sequence[Encodable], part: str = "features") -> Tensor:
+        """One of a `Batch`'s cached parts, on the backbone's device."""
         keys = [image.key for image in images]
         rows: dict[str, Tensor] = {}
         while wanted := [image for image, key in zip(images, keys, strict=True) if key not in rows]:
-            self.prepare(wanted)
-            rows |= self._store.get(image.key for image in wanted)  # falls short only after damage
-        return F.normalize(torch.stack([rows[key] for key in keys]).to(self._clip.device), dim=-1)
+            self.prepare(wanted, [part])
+            rows |= self._stores[part].get(image.key for image in wanted)  # falls short only after damage
+        return _finished(part, torch.stack([rows[key] for key in keys]).to(self._clip.device))
 
-    def prepare(self, images: Sequence[Encodable]) -> None:
-        """Bring these images into the cache."""
+    def batch(self, images: Sequence[Encodable], needs: Collection[str] = (), cached: bool = True) -> Batch:
+        """It holds on to the features that it has read. Random augmentations are not `cached`: none comes twice."""
+        held: dict[str, Tensor] = {}
+
+        def fetch(part: str, rows: Tensor) -> Tensor:
+            if part == "pixels":
+                return self._pixels([images[row] for row in rows.tolist()])
+            if part not in held and cached:
+                held[part] = self(images, part)
+            elif part not in held:
+                passes = list(self._encode(images, blocks="blocks" in (part, *needs)))
+                held.update({name: _finished(name, torch.cat([one[name] for one in passes])) for name in passes[0]})
+            return held[part][rows]
+
+        return Batch(fetch, torch.arange(len(images)))
+
+    def prepare(self, images: Sequence[Encodable], parts: Collection[str] = ("features",)) -> None:
+        """Bring these parts of these images into the cache, with one pass of the tower for each image."""
         by_key = {image.key: image for image in images}
-        missing = self._store.missing(by_key)
+        stores = [store for part, store in self._stores.items() if part in parts]
+        missing = {key for store in stores for key in store.missing(by_key)}
         keys = [key for key in by_key if key in missing]
         if not keys:
             return
-        with progress("Encoding images", "image", total=len(keys)) as bar:
+        with progress("Encoding images", "image", total=len(keys), delay=1) as bar:
             for first in range(0, len(keys), _SHARD_ROWS):
                 planned = keys[first : first + _SHARD_ROWS]
-                missing = self._store.missing(planned)  # a run beside this one may have got there first
+                # A run beside this one may have got there first.
+                missing = {key for store in stores for key in store.missing(planned)}
                 shard = [key for key in planned if key in missing]
                 bar.update(len(planned) - len(shard))
-                rows = []
-                for batch in self._encode([by_key[key] for key in shard]):
-                    rows.append(batch.cpu())
-                    bar.update(len(batch))
-                if rows:
-                    self._store.put(shard, torch.cat(rows))
+                passes = []
+                for one in self._encode([by_key[key] for key in shard], blocks="blocks" in parts):
+                    passes.append({part: rows.cpu() for part, rows in one.items()})
+                    bar.update(len(one["features"]))
+                for part in passes[0] if passes else ():
+                    self._stores[part].put(shard, torch.cat([one[part] for one in passes]))
 
-    def uncached(self, images: Sequence[Encodable]) -> Tensor:
-        """For random augmentations, which no later run would ask for."""
-        return F.normalize(torch.cat(list(self._encode(images))), dim=-1)
+    def _encode(self, images: Sequence[Encodable], blocks: bool) -> Iterator[dict[str, Tensor]]:
+        size = _BATCH[self._clip.device.type]
+        for first in range(0, len(images), size):
+            pixels = self._pixels(images[first : first + size])
+            self.computed += len(pixels)
+            yield self._clip.image._frozen(pixels, blocks)
 
-    def _encode(self, images: Sequence[Encodable]) -> Iterator[Tensor]:
-        clip, size = self._clip, self._clip._preprocessing["size"]
-        size = (size, size) if isinstance(size, int) else tuple(size)
-        batch = _BATCH[clip.device.type]
+    def _pixels(self, images: Sequence[Encodable]) -> Tensor:
+        clip = self._clip
         with ThreadPoolExecutor(self._workers) as pool:
-            for first in range(0, len(images), batch):
-                pixels = pool.map(lambda image: clip._preprocess(image.render(size)), images[first : first + batch])
-                with torch.no_grad():
-                    features = clip._model.encode_image(torch.stack(list(pixels)).to(clip.device))
-                self.computed += len(features)
-                yield features
+            pixels = pool.map(lambda image: clip._preprocess(image.render(clip.image._size)), images)
+            return torch.stack(list(pixels)).to(clip.device)
+
+
+def _finished(part: str, rows: Tensor) -> Tensor:
+    return F.normalize(rows, dim=-1) if part == "features" else rows

@@ -6,6 +6,7 @@ attention runs over it as it is. For attention, whole classes are gathered into 
 prefix, which keeps the cost linear in the number of classes.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,16 +94,19 @@ def _rows(queries: list[list[int]], keys: list[list[int]], owner: Tensor, device
     return _Rows(*(part.to(device) for part in parts))
 
 
-def encode_packed(tower: Any, contexts: Tensor, packing: Packing) -> Tensor:
-    """[B, M, D] → [B, C, E], not normalised."""
+def encode_packed(tower: Any, contexts: Tensor, packing: Packing, deep: Sequence[Tensor] = ()) -> Tensor:
+    """[B, M, D] → [B, C, E], not normalised. `deep` holds a context for each block after the first."""
     start, tails = (
         tower.token_embedding(ids)[:, None].expand(-1, len(contexts), -1) for ids in (packing.start, packing.tails)
     )
     # Tokens come first, [N, B, D], so that gathering one copies a single run of memory.
     x = torch.cat([start, contexts.transpose(0, 1), tails]) + tower.positional_embedding[packing.positions, None]
     *blocks, last = tower.transformer.resblocks
-    for block in blocks:
+    for number, block in enumerate(blocks):
         x = _block(block, x, packing.all_tokens)
+        if number < len(deep):
+            written = deep[number][:, None].expand(-1, len(contexts), -1)
+            x = torch.cat([x[: len(start)], written, x[len(start) + len(written) :]])
     x = tower.ln_final(_block(last, x, packing.ends_only, keep=packing.ends)).transpose(0, 1)
     projection = tower.text_projection
     if isinstance(projection, nn.Linear):

@@ -50,10 +50,12 @@ class Store:
         return found
 
     def put(self, keys: Sequence[str], rows: Tensor) -> None:
-        shard = self._folder / f"{uuid4().hex}.safetensors"
-        checksums = [_checksum(key, row) for key, row in zip(keys, rows, strict=True)]
-        write_tensors(shard, {"rows": rows}, {"keys": list(keys), "checksums": checksums})
-        self._index(shard, keys)
+        """A row that is there already stays, so that every reader gets the same one."""
+        if new := {key: row for key, row in zip(keys, rows, strict=True) if key not in self._places}:
+            shard = self._folder / f"{uuid4().hex}.safetensors"
+            record = {"keys": list(new), "checksums": [_checksum(key, row) for key, row in new.items()]}
+            write_tensors(shard, {"rows": torch.stack(list(new.values()))}, record)
+            self._index(shard, list(new))
 
     def _index(self, shard: Path, keys: Sequence[str]) -> None:
         self._indexed.add(shard)

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from fed._errors import UserError
 from fed.clip._shared_prefix import Packing, encode_packed, pack, shares_prefix
 
 _PLACEHOLDER = "X "
+_CLASS_LISTS_KEPT = 1024  # each client may have a list of its own
+_PROMPTS_AT_ONCE = {"cpu": 800, "cuda": 6400}  # on ViT-B/16, the backward pass takes about 1.2 MB for each
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Prompt:
 
     context: Tensor
     texts: tuple[str, ...]
+    _: KW_ONLY
+    per_class: bool = False  # the context is then [C, M, D], or a batch of those
+    name_at: int | None = None  # moves each text, bar its full stop, to after this many context tokens
+    deep: Tensor | None = None  # [J, M', D]: row j replaces the context's first M' tokens after block j
 
     def with_context(self, context: Tensor) -> "Prompt":
         return replace(self, context=context)
@@ -39,10 +46,12 @@ class TextEncoder:
         self._tokenizer = tokenizer
         self._shares_prefix = shares_prefix(self._tower)
         self._start = self._position_after("")  # 1 where the tokenizer has a start token, else 0
-        self._tokens = lru_cache(maxsize=256)(self._tokenize)
-        self._packing = lru_cache(maxsize=256)(self._pack)
+        kept = lru_cache(maxsize=_CLASS_LISTS_KEPT)
+        self._tokens, self._packing = kept(self._tokenize), kept(self._pack)
+        self._order, self._frozen = kept(self._reorder), kept(self._encode_template)
         self._device = self._tower.token_embedding.weight.device
         self.width: int = self._tower.token_embedding.embedding_dim
+        self.depth = len(self._tower.transformer.resblocks)
 
     def embed(self, words: str) -> Tensor:
         """The context, [M, D], that spells these words."""
@@ -55,27 +64,61 @@ class TextEncoder:
         words, rest = re.split(r"(?=\S*\{\})(?<!\S)", template, maxsplit=1)
         return Prompt(self.embed(words), tuple(rest.replace("{}", name) for name in classnames))
 
+    def frozen(self, template: str, classnames: Sequence[str]) -> Tensor:
+        """A hand-written prompt's unit features, [C, E], computed once."""
+        return self._frozen(template, tuple(classnames))
+
     def encode(self, prompt: Prompt) -> Tensor:
         """Unit class features, [C, E] or [B, C, E]. Gradients flow to the context."""
-        if not self._shares_prefix:
+        if prompt.deep is not None and len(prompt.deep) >= self.depth:
+            raise ValueError(f"a tower of {self.depth} blocks takes {self.depth - 1} deep prompts at most")
+        if not self._shares_prefix or prompt.per_class or prompt.name_at is not None:
             return self._encode_plainly(prompt)
         *batch, length, width = prompt.context.shape
         contexts = prompt.context.reshape(batch[0] if batch else 1, length, width)
-        features = encode_packed(self._tower, contexts, self._packing(prompt.texts, length))
+        features = encode_packed(self._tower, contexts, self._packing(prompt.texts, length), _deep(prompt))
         return F.normalize(features if batch else features[0], dim=-1)
+
+    def _contexts_at_once(self, classes: int) -> int:
+        """For one call: enough to fill a GPU, and few enough for a CPU's caches."""
+        return max(1, _PROMPTS_AT_ONCE[self._device.type] // classes)
 
     def _encode_plainly(self, prompt: Prompt) -> Tensor:
         """open_clip's own padded pass over each class, with the context written over the placeholders."""
-        if prompt.context.ndim == 3:
+        if prompt.context.ndim == 3 + prompt.per_class:
             return torch.stack([self._encode_plainly(prompt.with_context(one)) for one in prompt.context])
-        length = len(prompt.context)
+        length = prompt.context.shape[-2]
 
-        def write_context(_module: object, _inputs: object, embedded: Tensor) -> Tensor:
-            context = prompt.context.expand(len(embedded), -1, -1)
-            return torch.cat([embedded[:, : self._start], context, embedded[:, self._start + length :]], dim=1)
+        def write(context: Tensor, tokens: Tensor) -> Tensor:
+            rest = tokens[:, self._start + context.shape[-2] :]
+            return torch.cat([tokens[:, : self._start], context.expand(len(tokens), -1, -1), rest], dim=1)
 
-        with self._tower.token_embedding.register_forward_hook(write_context):
+        def after_embedding(_module: object, _inputs: object, embedded: Tensor) -> Tensor:
+            embedded = write(prompt.context, embedded)
+            if prompt.name_at is None:
+                return embedded
+            return embedded.take_along_dim(self._order(prompt.texts, length, prompt.name_at)[..., None], dim=1)
+
+        def after_block(context: Tensor, _module: object, _inputs: object, tokens: Tensor) -> Tensor:
+            return write(context, tokens)
+
+        with ExitStack() as hooks:
+            hooks.enter_context(self._tower.token_embedding.register_forward_hook(after_embedding))
+            for block, context in zip(self._tower.transformer.resblocks, _deep(prompt), strict=False):
+                hooks.enter_context(block.register_forward_hook(partial(after_block, context)))
             return self._model.encode_text(self._tokens(prompt.texts, length), normalize=True)
+
+    def _encode_template(self, template: str, classnames: tuple[str, ...]) -> Tensor:
+        return self.encode(self.from_template(template, classnames))
+
+    def _reorder(self, texts: tuple[str, ...], length: int, name_at: int) -> Tensor:
+        """For each class, the positions in the order that puts its name inside the context."""
+        order = torch.arange(self._tokenizer.context_length).repeat(len(texts), 1)
+        for positions, text in zip(order, texts, strict=True):
+            name_length = self._position_after(text.removesuffix(".")) - self._start
+            moved = positions[self._start + name_at : self._start + length + name_length]
+            moved.copy_(moved.roll(name_length))
+        return order.to(self._device)
 
     def _tokenize(self, texts: tuple[str, ...], length: int) -> Tensor:
         for text in texts:
@@ -98,3 +141,7 @@ class TextEncoder:
     def _position_after(self, words: str) -> int:
         one, other = self._tokenizer([f"{words} a", f"{words} b"], self._tokenizer.context_length + 1)
         return int((one != other).nonzero()[0])
+
+
+def _deep(prompt: Prompt) -> Sequence[Tensor]:
+    return () if prompt.deep is None else prompt.deep.unbind()

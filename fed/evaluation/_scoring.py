@@ -1,4 +1,4 @@
-"""The one evaluator. It runs on the client, and only counts and readings leave it."""
+"""The one evaluator. On a client's own streams it runs on the client, and only counts and readings leave it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,82 +6,104 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fed._storage import Tensors, read_json, write_json
 from fed.data._streams import Example
-from fed.evaluation._protocols import Streams
+from fed.evaluation._federation import ClientData, HeldOut
 from fed.federation._client import Client, Common
 from fed.federation._messages import Message
 from fed.federation._trainer import Classes
 from fed.testtime._adapter import Deployed, Stream
 from fed.testtime._hook import Hook, clip_prompt
 
-Scores = dict[str, dict[str, Any]]  # for each stream: correct, total, accuracy and an adapter's readings
+Score = dict[str, Any]  # correct, total, accuracy and an adapter's readings
 
 
 @dataclass(frozen=True)
-class Testing:
-    """What all clients of one method have alike at test time."""
+class Row:
+    """A line of the table."""
 
+    name: str
+    personalised: bool = False
+    adapter: str = ""
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    common: Common
     hooks: Mapping[str, Hook]  # by adapter name
     views: int
     lr: float
 
-
-class TestedClient(Client):
-    def __init__(
-        self,
-        name: str,
-        train: Sequence[Example],
-        classes: Classes,
-        common: Common,
-        folder: Path,
-        streams: Streams,
-        testing: Testing,
-    ) -> None:
-        super().__init__(name, train, classes, common, folder)
-        self._streams, self._testing = streams, testing
-
-    def score(self, message: Message) -> Message:
-        """Score one row of the table. The scores are kept, so that a resumed run does not adapt again."""
-        asked = message.values
-        file = self.folder / f"scores-{asked['row']}.json"
-        if not file.exists():
-            trained = message.tensors | self.personal
-            own = self.personalised() if asked["personalised"] else trained
-            scores = {name: self._score(name, trained, own, asked["adapter"]) for name in self._streams}
-            write_json(file, {"streams": scores})
-        return Message(values=read_json(file)["streams"])
-
-    def _score(self, name: str, trained: Tensors, own: Tensors, adapter: str) -> dict[str, Any]:
-        common, examples = self.common, self._streams[name]
-        stream = Stream([example.picture for example in examples], common.features, common.seed, self._testing.views)
-        if not adapter:
-            return count_correct(common.model.logits(own, self.classes, stream.features), examples)
-        hook = self._testing.hooks[adapter]
-        probabilities, readings = hook.run(self._deployed(trained, own), stream, common.seed, self.name, name)
+    def score(
+        self, row: Row, trained: Tensors, own: Tensors, classes: Classes, examples: Sequence[Example], *occasion: str
+    ) -> Score:
+        """`trained` is the model after the last round, and `own` that after any fine-tuning."""
+        common, pictures = self.common, [example.picture for example in examples]
+        if not row.adapter:
+            return count_correct(common.model.logits(own, classes, common.features.batch(pictures)), examples)
+        stream = Stream(pictures, common.features, common.seed, self.views)
+        deployed = self._deployed(trained, own, classes)
+        probabilities, readings = self.hooks[row.adapter].run(deployed, stream, common.seed, *occasion)
         return readings | count_correct(probabilities, examples)
 
-    def _deployed(self, trained: Tensors, own: Tensors) -> Deployed:
-        model, classes = self.common.model, self.classes
+    def _deployed(self, trained: Tensors, own: Tensors, classes: Classes) -> Deployed:
+        model = self.common.model
         global_prompt, local_prompt = model.prompt(trained, classes), model.prompt(own, classes)
         assert global_prompt and local_prompt, "a trainer with no prompt is refused before training"
         clip = model.trainer.clip
         template = clip_prompt(clip, classes.template, classes.names)
-        return Deployed(
-            clip, global_prompt, local_prompt, template, self._testing.lr, self.common.optimisation.batch_size
-        )
+        return Deployed(clip, global_prompt, local_prompt, template, self.lr, self.common.optimisation.batch_size)
 
 
-def count_correct(scores: Tensor, examples: Sequence[Example]) -> dict[str, Any]:
+class TestedClient(Client):
+    def __init__(self, name: str, data: ClientData, evaluator: Evaluator, folder: Path, in_memory: bool) -> None:
+        super().__init__(name, data.train, data.classes, evaluator.common, folder, in_memory)
+        self._streams, self._evaluator = data.streams, evaluator
+
+    def score(self, message: Message) -> Message:
+        """Score one row of the table. The scores are kept, so that a resumed run does not adapt again."""
+        row = Row(**message.values)
+        file = self.folder / f"scores-{row.name}.json"
+        if not file.exists():
+            states = self.states(row, message.tensors)
+            scores = {
+                name: self._evaluator.score(row, *states, self.classes, examples, self.name, name)
+                for name, examples in self._streams.items()
+            }
+            write_json(file, {"streams": scores})
+        return Message(values=read_json(file)["streams"])
+
+    def states(self, row: Row, shared: Tensors) -> tuple[Tensors, Tensors]:
+        trained = self.trained(shared)
+        return trained, self.personalised() if row.personalised else trained
+
+
+def score_held_out(
+    evaluator: Evaluator, row: Row, shared: Tensors, clients: Sequence[TestedClient], test: HeldOut
+) -> Score:
+    """A test set that belongs to no client. Only a simulation can do this, since it reads the clients' own state.
+
+    Clients with models of their own each take the test. Otherwise the one model does, with their mean buffers.
+    """
+    model, place = evaluator.common.model, (test.dataset, test.column)
+    if row.personalised or model.has_personal_parameters:
+        scores = {
+            client.name: evaluator.score(row, *client.states(row, shared), test.classes, test.examples, *place)
+            for client in clients
+        }
+        return {"accuracy": fmean(score["accuracy"] for score in scores.values()), "clients": scores}
+    states = [client.trained(shared) for client in clients]
+    state = shared | {
+        name: torch.stack([one[name].to(initial.device, torch.float64) for one in states]).mean(0).to(initial.dtype)
+        for name, initial in model.initial_personal.items()
+    }
+    return evaluator.score(row, state, state, test.classes, test.examples, *place)
+
+
+def count_correct(scores: Tensor, examples: Sequence[Example]) -> Score:
     predicted = scores.argmax(1).tolist()
     correct = sum(label == example.label for label, example in zip(predicted, examples, strict=True))
     return {"correct": correct, "total": len(examples), "accuracy": 100 * correct / len(examples)}
-
-
-def mean_over_clients(clients: Mapping[str, Scores]) -> dict[str, float]:
-    """Each stream's unweighted mean accuracy, and with several streams the mean of those."""
-    streams = next(iter(clients.values()))
-    means = {stream: fmean(scores[stream]["accuracy"] for scores in clients.values()) for stream in streams}
-    return means | {"avg": fmean(means.values())} if len(means) > 1 else means

@@ -6,24 +6,31 @@ from typing import Any
 
 from tabulate import tabulate
 
-_HEADINGS = {"ooc": "OoC"}
+_HEADINGS = {"ori": "Ori", "corr": "Corr", "ooc": "OoC", "mix": "Mix", "avg": "Avg", "hm": "HM"} | {
+    column: column.capitalize() for column in ("accuracy", "local", "base", "new")
+}
 
 
 def table(results: Mapping[str, Any]) -> str:
-    methods = results["methods"]
-    columns = list(next(iter(methods.values())))
-    body = tabulate(
+    clients, datasets = results["num_clients"], results["datasets"]
+    parts = [
+        f"\n{results['dataset']}, backbone {results['backbone']}, {results['protocol']} protocol, "
+        f"{results['split']} split, seed {results['seed']}\n"
+        f"Top-1 accuracy in per cent{f', {clients} clients' if clients > 1 else ''}"
+    ]
+    if len(datasets) > 1:
+        parts += [_rows(title, methods) for title, methods in datasets.items()]
+    parts.append(_rows(f"Mean of {len(datasets)}" if len(datasets) > 1 else "Method", results["methods"]))
+    return "\n\n".join([*parts, "\n".join(results["notes"])])
+
+
+def _rows(corner: str, methods: Mapping[str, Mapping[str, float]]) -> str:
+    columns = next(iter(methods.values()))
+    return tabulate(
         [[method, *scores.values()] for method, scores in methods.items()],
-        ["Method", *(_HEADINGS.get(column, column.capitalize()) for column in columns)],
+        [corner, *(_HEADINGS.get(column, column) for column in columns)],
         floatfmt=".2f",
     )
-    clients = results["num_clients"]
-    caption = (
-        f"{results['dataset']}, backbone {results['backbone']}, {results['protocol']} protocol, "
-        f"{results['split']} split, seed {results['seed']}\n"
-        f"Top-1 accuracy in per cent{f', mean over {clients} clients' if clients > 1 else ''}"
-    )
-    return "\n".join(["", caption, "", body, "", *results["notes"]])
 
 
 def closing_lines(results: Mapping[str, Any]) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -12,6 +11,7 @@ from fed._errors import UserError
 from fed._progress import progress
 from fed._seeding import generator, seeded_torch
 from fed._storage import Tensors, read_tensors, write_tensors
+from fed.clip._batch import Batch
 from fed.clip._features import ImageFeatures
 from fed.data._images import Picture
 from fed.data._streams import Example
@@ -19,7 +19,8 @@ from fed.data._views import Augmentation, View
 from fed.federation._messages import Message
 from fed.federation._model import Model
 from fed.federation._optimisation import Optimisation, state_of
-from fed.federation._trainer import Batch, Classes
+from fed.federation._state import KeptState, State
+from fed.federation._trainer import Classes
 
 
 @dataclass(frozen=True)
@@ -34,29 +35,48 @@ class Common:
 
 
 class Client:
-    def __init__(self, name: str, train: Sequence[Example], classes: Classes, common: Common, folder: Path) -> None:
+    def __init__(
+        self,
+        name: str,
+        train: Sequence[Example],
+        classes: Classes,
+        common: Common,
+        folder: Path,
+        in_memory: bool = True,
+    ) -> None:
         self.name, self.classes, self.common, self.folder = name, classes, common, folder
-        self.personal = common.model.initial_personal
         self._pictures: list[Picture] = [example.picture for example in train]
         self._labels = torch.tensor([example.label for example in train], device=common.model.trainer.clip.device)
-        self._optimiser_state: Tensors = {}
-        self._saved_at = 0  # the round of the file that holds the state above; 0 is the initial state
-        self._changed = False
+        self._images = common.features.batch(self._pictures)
+        self._state = KeptState(State(common.model.initial_personal, {}), folder, in_memory)
+
+    @property
+    def personal(self) -> Tensors:
+        return self._state.get().personal if self.common.model.initial_personal else {}
 
     def fit(self, message: Message) -> Message:
         """Train from the shared tensors received, and upload the result."""
-        model, asked = self.common.model, message.values
-        model.load(message.tensors | self.personal)
-        occasion = f"round {asked['round']}"
-        loss, self._optimiser_state = self._train(asked["epochs"], asked["lr"], self._optimiser_state, occasion)
-        self.personal, self._changed = model.personal(), True
+        model, asked, state = self.common.model, message.values, self._state.get()
+        model.load(message.tensors | state.personal)
+        loss, optimiser_state = self._train(asked["epochs"], asked["lr"], state.optimiser, f"round {asked['round']}")
+        self._state.put(State(model.personal(), optimiser_state), asked["round"])
         return Message(model.shared(), {"examples": len(self._pictures), "loss": loss})
+
+    def trained(self, shared: Tensors) -> Tensors:
+        """Its whole model. A client that no round has drawn first lets the trainer observe its images."""
+        model = self.common.model
+        if self._state.round or not model.initial_personal:
+            return shared | self.personal
+        model.load(shared | self.personal)
+        model.trainer.train()
+        model.trainer.observe(self._images)
+        return shared | model.personal()
 
     def personalise(self, message: Message) -> Message:
         """Fine-tune a copy of everything with a new optimiser. The result stays here."""
         if not self._personalised_file.exists():
             model = self.common.model
-            model.load(message.tensors | self.personal)
+            model.load(self.trained(message.tensors))
             self._train(message.values["epochs"], message.values["lr"], {}, "fine-tuning")
             write_tensors(self._personalised_file, model.trainer.state_dict())
         return Message()
@@ -65,28 +85,11 @@ class Client:
         return read_tensors(self._personalised_file)[0]
 
     def save(self, message: Message) -> Message:
-        """Write the state if it has changed, and reply with the round of the file that holds it.
-
-        The file of the server's last checkpoint is kept, in case the server never completes this one.
-        """
-        previous = self._saved_at
-        if self._changed:
-            self._saved_at, self._changed = message.values["round"], False
-            state = {f"personal/{name}": tensor for name, tensor in self.personal.items()}
-            state |= {f"optimiser/{name}": tensor for name, tensor in self._optimiser_state.items()}
-            write_tensors(self._state_file(self._saved_at), state)
-        for stale in set(self.folder.glob("round-*")) - {
-            self._state_file(previous),
-            self._state_file(self._saved_at),
-        }:
-            stale.unlink()
-        return Message(values={"round": self._saved_at})
+        """Reply with the round of the file that now holds the state."""
+        return Message(values={"round": self._state.save()})
 
     def restore(self, message: Message) -> Message:
-        if saved_at := message.values["round"]:
-            state = read_tensors(self._state_file(saved_at))[0]
-            self.personal, self._optimiser_state = _under("personal/", state), _under("optimiser/", state)
-            self._saved_at = saved_at
+        self._state.restore(message.values["round"])
         return Message()
 
     def _train(self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str) -> tuple[float, Tensors]:
@@ -100,14 +103,11 @@ class Client:
             for rows in optimisation.batches(torch.from_numpy(rng.permutation(len(self._pictures))))
         ]
         losses = []
-        model.trainer.train()
         with seeded_torch(seed, "training", self.name, occasion):
             for epoch, rows in progress(f"Client {self.name}", "step", steps, delay=2):
-                loss = model.trainer.loss(self.classes, self._batch(rows, epoch), self._labels[rows]).mean()
                 optimiser.zero_grad()
-                loss.backward()
+                losses.append(model.backward(self.classes, self._batch(rows, epoch), self._labels[rows]))
                 optimiser.step()
-                losses.append(loss.detach())
         mean_loss = torch.stack(losses).mean()
         if not all(tensor.isfinite().all() for tensor in (mean_loss, *model.parameters.values())):
             raise UserError(
@@ -119,20 +119,9 @@ class Client:
     def _batch(self, rows: Tensor, epoch: str) -> Batch:
         if augmentation := self.common.augmentation:
             views = [View(self._pictures[row], self.common.seed, epoch, augmentation) for row in rows.tolist()]
-            return Batch(self.common.features.uncached(views))
-        return Batch(self._features[rows])
-
-    @cached_property
-    def _features(self) -> Tensor:
-        return self.common.features(self._pictures)
+            return self.common.features.batch(views, self.common.model.trainer.needs, cached=False)
+        return self._images[rows]
 
     @property
     def _personalised_file(self) -> Path:
         return self.folder / "personalised.safetensors"
-
-    def _state_file(self, round_number: int) -> Path:
-        return self.folder / f"round-{round_number}.safetensors"
-
-
-def _under(prefix: str, state: Tensors) -> Tensors:
-    return {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}

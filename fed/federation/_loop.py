@@ -55,6 +55,7 @@ def run_rounds(server: FedAvg, backend: Backend, schedule: Schedule, checkpoint:
         if number == rounds or time.monotonic() - saved >= schedule.checkpoint_seconds:
             _save(server, backend, history, checkpoint)
             saved = time.monotonic()
+    backend.call("save", dict.fromkeys(backend.clients, Message()))  # lets clients drop the checkpoint before last
     return history
 
 
@@ -81,7 +82,7 @@ def _record(orders: dict[str, Any], uploads: dict[str, Message]) -> Round:
 
 def _save(server: FedAvg, backend: Backend, history: list[Round], checkpoint: Path) -> None:
     """The server's file comes last and names each client's, so a kill at any moment leaves a whole set."""
-    replies = backend.call("save", dict.fromkeys(backend.clients, Message(values={"round": len(history)})))
+    replies = backend.call("save", dict.fromkeys(backend.clients, Message()))
     clients = {client: reply.values["round"] for client, reply in replies.items()}
     write_tensors(checkpoint, server.shared, {"history": history, "clients": clients})
 

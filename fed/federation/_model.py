@@ -5,16 +5,19 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from fed._progress import progress
 from fed._storage import Tensors
+from fed.clip._batch import Batch
 from fed.clip._text import Prompt
-from fed.federation._trainer import Batch, Classes, Trainer
+from fed.federation._trainer import Classes, Trainer
 
-_SCORED_AT_ONCE = 4096
+_FEATURES_AT_ONCE = 4096
+_PIXELS_AT_ONCE = {"cpu": 16, "cuda": 64}
 
 
 class Model:
-    def __init__(self, trainer: Trainer, mode: str) -> None:
-        self.trainer = trainer
+    def __init__(self, trainer: Trainer, mode: str, chunk: int = 0) -> None:
+        self.trainer, self._chunk = trainer, chunk
         self.parameters: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in trainer.named_parameters() if parameter.requires_grad
         }
@@ -27,6 +30,7 @@ class Model:
             "federated": [name for name in self.parameters if name.split(".")[0] not in trainer.personal],
         }[mode]
         self._personal = [name for name in everything if name not in self._shared]
+        self.has_personal_parameters = any(name in self.parameters for name in self._personal)
         self.initial_shared, self.initial_personal = self.shared(), self.personal()
 
     def shared(self) -> Tensors:
@@ -38,11 +42,26 @@ class Model:
     def load(self, state: Tensors) -> None:
         self.trainer.load_state_dict(state)
 
+    def backward(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
+        """The batch's mean loss. Its gradient is added up chunk by chunk, so memory does not grow with the batch."""
+        self.trainer.train()
+        self.trainer.observe(batch)
+        size, losses = self._chunk_size(classes), []
+        for first in range(0, len(batch), size):
+            rows = slice(first, first + size)
+            loss = self.trainer.loss(classes, batch[rows], labels[rows]).sum() / len(batch)
+            loss.backward()
+            losses.append(loss.detach())
+        return torch.stack(losses).sum()
+
     @torch.no_grad()
-    def logits(self, state: Tensors, classes: Classes, features: Tensor) -> Tensor:
+    def logits(self, state: Tensors, classes: Classes, batch: Batch) -> Tensor:
         self.load(state)
         self.trainer.eval()
-        return torch.cat([self.trainer.logits(classes, Batch(part)) for part in features.split(_SCORED_AT_ONCE)])
+        self.trainer.observe(batch)
+        size = self._chunk_size(classes)
+        firsts = progress("Scoring", "chunk", range(0, len(batch), size), delay=2)
+        return torch.cat([self.trainer.logits(classes, batch[first : first + size]) for first in firsts])
 
     @torch.no_grad()
     def prompt(self, state: Tensors, classes: Classes) -> Prompt | None:
@@ -50,6 +69,14 @@ class Model:
         self.trainer.eval()
         prompt = self.trainer.prompt(classes)
         return prompt and prompt.with_context(prompt.context.detach().clone())
+
+    def _chunk_size(self, classes: Classes) -> int:
+        trainer, sizes = self.trainer, [_FEATURES_AT_ONCE]
+        if "pixels" in trainer.needs:
+            sizes.append(_PIXELS_AT_ONCE[trainer.clip.device.type])
+        if trainer.prompts_per_image:
+            sizes.append(trainer.clip.text._contexts_at_once(len(classes.names)))
+        return self._chunk or min(sizes)
 
     def _copy(self, names: Iterable[str]) -> Tensors:
         state = self.trainer.state_dict()

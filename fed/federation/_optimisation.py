@@ -30,6 +30,11 @@ class Optimisation:
         is_partial = len(batches) > 1 and len(batches[-1]) < self.batch_size
         return batches[:-1] if self.drop_last and is_partial else batches
 
+    @property
+    def slots(self) -> int:
+        """How many tensors it keeps for each parameter."""
+        return 1 if self.name == "sgd" else 2
+
     def optimiser(self, parameters: Mapping[str, nn.Parameter], lr: float, state: Tensors) -> torch.optim.Optimizer:
         """One that carries on from `state`, which is `state_of` an earlier one, or empty."""
         kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[self.name]

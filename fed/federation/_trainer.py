@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from yacs.config import CfgNode
 
-from fed._options import HasOptions
+from fed._options import HasOptions, Option
 from fed.clip._backbone import Backbone
+from fed.clip._batch import Batch
 from fed.clip._text import Prompt
 
 
@@ -18,11 +19,6 @@ class Classes:
 
     names: tuple[str, ...]
     template: str = "a photo of a {}."
-
-
-@dataclass(frozen=True)
-class Batch:
-    features: Tensor  # [N, E], of unit length
 
 
 class Trainer(HasOptions, nn.Module):
@@ -35,16 +31,24 @@ class Trainer(HasOptions, nn.Module):
     personal: ClassVar[tuple[str, ...]] = ()  # attributes: parameters, or whole submodules
     preset: ClassVar[dict[str, Any]] = {}  # config values that belong to this method; the user's own win
     trains_as: ClassVar[str] = ""  # for a method that adds only test-time steps: the trainer beneath it
+    needs: tuple[str, ...] = ("features",)  # the parts of a `Batch` that it reads
+    prompts_per_image = False  # if so, a step takes its images a few at a time, to bound the memory
     _section = "TRAINER"
+    _in_every_node = {"LR": Option(-1.0, at_least=0), "MAX_ROUNDS": Option(-1, at_least=1)}
 
-    def __init__(self, clip: Backbone, options: CfgNode) -> None:
+    def __init__(self, clip: Backbone, options: CfgNode, classnames: tuple[str, ...] = ()) -> None:
         super().__init__()
         self.clip = clip
         self.options = options
+        self.classnames = classnames  # all that any client trains on; others may come at test time
+        self.notes: list[str] = []  # printed under the table
         self.build()
 
     def build(self) -> None:
         """Make the parameters. torch's generator is seeded, and they are moved to the device afterwards."""
+
+    def observe(self, batch: Batch) -> None:
+        """Sees a whole training batch, or a whole test set, before it goes through `loss` or `logits` in chunks."""
 
     def prompt(self, classes: Classes) -> Prompt | None:
         """The prompt that gives one text feature per class, if the method has one. Adapters start from it."""

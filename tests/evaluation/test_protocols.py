@@ -1,13 +1,13 @@
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from fed import DatasetBase, Datum, UserError
 from fed._config import resolve
-from fed.evaluation._protocols import make_federation
-from fed.evaluation._scoring import mean_over_clients
+from fed.evaluation._protocols import make_federation, summarise
 
 
 def items(count, seed, classes=10):
@@ -18,7 +18,12 @@ def items(count, seed, classes=10):
 def federation(dataset=None, centralised=False, **chosen):
     values = {"TRAINER.NAME": "PromptFL", "DATASET.NAME": "ImageFolder", "SEED": 1, "FED.NUM_CLIENTS": 4}
     cfg = resolve(values | {"PROTOCOL": "BRFL"} | {key.replace("__", "."): value for key, value in chosen.items()})
-    return make_federation(cfg, dataset or DatasetBase(items(300, 0), val=items(20, 1), test=items(80, 2)), centralised)
+    dataset = dataset or DatasetBase(items(300, 0), val=items(20, 1), test=items(80, 2))
+    clients = make_federation(cfg, {"things": dataset}, {}, centralised).clients
+    return SimpleNamespace(
+        train={name: client.train for name, client in clients.items()},
+        streams={name: client.streams for name, client in clients.items()},
+    )
 
 
 def identities(examples):
@@ -77,9 +82,6 @@ def test_classes_need_names_and_labels_without_gaps():
         federation(DatasetBase([Datum(label=item.label, pixels=item.pixels) for item in items(100, 0)]))
 
 
-def test_clients_count_alike_whatever_their_size():
-    clients = {
-        "small": {"ori": {"accuracy": 100, "total": 1}, "ooc": {"accuracy": 0, "total": 1}},
-        "large": {"ori": {"accuracy": 50, "total": 98}, "ooc": {"accuracy": 50, "total": 98}},
-    }
-    assert mean_over_clients(clients) == {"ori": 75, "ooc": 25, "avg": 50}
+def test_streams_are_averaged_over_clients_and_then_over_streams():
+    accuracies = [("things", "ori", 100), ("things", "ooc", 0), ("things", "ori", 50), ("things", "ooc", 50)]
+    assert summarise("BRFL", accuracies) == ({"ori": 75, "ooc": 25, "avg": 50}, {})

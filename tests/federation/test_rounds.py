@@ -110,7 +110,7 @@ def test_the_loop_equals_separate_models_with_their_own_optimisers(clip, make_cl
             optimisers[name].param_groups[0]["lr"] = 0.01 * (1 + math.cos(math.pi * (number - 1) / 4)) / 2
             for rows in [*rng.permutation(size).reshape(-1, 8), *rng.permutation(size).reshape(-1, 8)]:
                 text = clip.text._encode_plainly(Prompt(model.ctx, CLASSES))
-                logits = math.exp(3) * clients[name]._features[rows] @ text.T + model.bias
+                logits = math.exp(3) * clients[name]._images.features[rows] @ text.T + model.bias
                 optimisers[name].zero_grad()
                 F.cross_entropy(logits, clients[name]._labels[rows]).backward()
                 optimisers[name].step()
@@ -151,10 +151,11 @@ def test_a_round_goes_on_without_a_client_that_does_not_answer(make_clients, tmp
 
 def test_a_checkpoint_rewrites_only_the_clients_that_changed(make_clients, tmp_path, monkeypatch):
     written = []
-    monkeypatch.setattr("fed.federation._client.write_tensors", lambda path, _: written.append(path.parent.name))
+    monkeypatch.setattr("fed.federation._state.write_tensors", lambda path, _: written.append(path.parent.name))
     clients, server = make_clients()
     run_rounds(server, InProcess(clients), Schedule([0.01] * 5, 1, 1, 0.3, 0), tmp_path / "each round")
     assert written == [select(list(clients), 0.3, 1, number)[0] for number in range(1, 6)]
     written.clear()
+    clients, server = make_clients()
     run_rounds(server, InProcess(clients), Schedule([0.01] * 5, 1, checkpoint_seconds=1e6), tmp_path / "at the end")
     assert written == ["a", "b", "c"]

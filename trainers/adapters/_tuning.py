@@ -7,9 +7,6 @@ from torch import Tensor
 
 from fed import Prompt
 
-# Prompts in one call of the text tower: enough to fill a GPU, and few enough for a CPU's caches.
-_PROMPTS_AT_ONCE = {"cpu": 800, "cuda": 12_800}
-
 
 def entropy(logits: Tensor) -> Tensor:
     return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
@@ -24,8 +21,4 @@ def sgd_step(prompt: Prompt, loss: Callable[[Prompt], Tensor], lr: float) -> Pro
 
 
 def copies(prompt: Prompt, count: int) -> Prompt:
-    return prompt.with_context(prompt.context.expand(count, -1, -1))
-
-
-def contexts_at_once(prompt: Prompt) -> int:
-    return max(1, _PROMPTS_AT_ONCE[prompt.context.device.type] // len(prompt.texts))
+    return prompt.with_context(prompt.context.expand(count, *prompt.context.shape))

@@ -1,0 +1,23 @@
+# FedTPG's setting with a smaller backbone and fewer rounds.
+MODEL:
+  BACKBONE:
+    NAME: "ViT-B/32"
+DATALOADER:
+  TRAIN_X:
+    BATCH_SIZE: 200
+    DROP_LAST: False
+OPTIM:
+  NAME: "sgd"
+  LR: 0.003
+  WEIGHT_DECAY: 0.00001
+  LR_SCHEDULER: "cosine"
+  MAX_EPOCH: 40
+FED:
+  ROUNDS: 40
+  LOCAL_EPOCHS: 1
+  WEIGHTS: "equal"
+TRAINER:
+  COOP:
+    N_CTX: 4
+  FEDMAPLE:
+    MAX_ROUNDS: 10  # it cannot use the feature cache

@@ -1,0 +1,32 @@
+"""What a reader of a run's table has to know about it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from yacs.config import CfgNode
+
+from fed._keys import all_options
+from fed._method import Method
+from fed._yaml import names
+
+
+def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) -> list[str]:
+    trained, lines = [method for method in methods if method.trains], []
+    for method in trained:
+        if method.mode == "local":
+            lines.append(f"{method.name}: each client trained alone.")
+        if method.rounds != method.usual_rounds:
+            lines.append(f"{method.name} trained for {method.rounds} rounds, not {method.usual_rounds}.")
+    lines += [f"{method.name}: {note}" for method in methods for note in method.trainer.notes]
+    if any(method.lr != cfg.OPTIM.LR for method in trained):
+        lines.append(f"Learning rates: {', '.join(f'{method.name} {method.lr:g}' for method in trained)}.")
+    usual_views = all_options()["TTA.VIEWS"].default
+    if names(cfg.TTA.METHODS) and usual_views != cfg.TTA.VIEWS:
+        lines.append(f"Adapters had {cfg.TTA.VIEWS} views of an image, where the papers use {usual_views}.")
+    if cfg.PROTOCOL != "BRFL" and (own := unofficial(datasets)):
+        lines.append(f"Not on the official split: {', '.join(own)}. A fixed split of what was found stands in for it.")
+    return lines + [note for dataset in datasets.values() if (note := getattr(dataset, "note", ""))]
+
+
+def unofficial(datasets: Mapping[str, Any]) -> list[str]:
+    return [title for title, dataset in datasets.items() if not getattr(dataset, "official_split", True)]

@@ -1,0 +1,64 @@
+"""Config values as flat dotted keys, as yacs trees and as YAML files."""
+
+from collections.abc import Mapping
+from functools import reduce
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from yacs.config import CfgNode
+
+from fed._errors import UserError
+
+Values = dict[str, Any]  # by dotted key
+
+
+def names(listed: str) -> list[str]:
+    """List-valued keys are comma-separated text, which every yacs takes on a command line."""
+    return list(dict.fromkeys(name.strip() for name in listed.split(",") if name.strip()))
+
+
+def node(cfg: CfgNode, dotted: str) -> CfgNode:
+    return reduce(lambda parent, name: parent.get(name, CfgNode()), dotted.split("."), cfg)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> Values:
+    values: Values = {}
+    for key, value in tree.items():
+        is_node = isinstance(value, Mapping)
+        values |= flatten(value, f"{prefix}{key}.") if is_node else {f"{prefix}{key}": value}
+    return values
+
+
+def nest(values: Mapping[str, Any]) -> CfgNode:
+    cfg = CfgNode()
+    for key, value in values.items():
+        *parents, leaf = key.split(".")
+        reduce(lambda parent, name: parent.setdefault(name, CfgNode()), parents, cfg)[leaf] = value
+    return cfg
+
+
+def read_yaml(path: Path) -> Values:
+    try:
+        tree = yaml.safe_load(path.read_bytes()) or {}
+    except OSError as error:
+        raise UserError(f"cannot read the config file {path} ({error.strerror}); check its path") from error
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is not valid YAML; mend it at: {' '.join(str(error).split())}") from error
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} holds no config keys; write it as `KEY: value` lines")
+    tree.pop("format", None)  # of a run's own config.yaml
+    return {key: value for key, value in flatten(tree).items() if value is not None}
+
+
+def shipped(*folder: str) -> dict[str, Path]:
+    """The installed YAML files in a folder under configs/, by stem."""
+    return {path.stem: path for path in sorted(Path(str(files("fed.configs")), *folder).glob("*.yaml"))}
+
+
+def changed(cfg: CfgNode, values: Values) -> CfgNode:
+    """A frozen copy with these values."""
+    copy = nest(flatten(cfg) | values)
+    copy.freeze()
+    return copy

@@ -1,0 +1,101 @@
+"""What a protocol makes: clients with their data, and test sets that belong to none of them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fed._errors import UserError
+from fed._progress import progress
+from fed._seeding import digest
+from fed.data._dataset import DatasetBase, Datum
+from fed.data._images import Picture
+from fed.data._streams import Example
+from fed.federation._trainer import Classes
+
+Streams = dict[str, list[Example]]
+
+
+@dataclass(frozen=True)
+class ClientData:
+    dataset: str
+    classes: Classes
+    train: list[Example]
+    streams: Streams
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    dataset: str
+    column: str
+    classes: Classes
+    examples: list[Example]
+
+
+@dataclass(frozen=True)
+class Federation:
+    clients: dict[str, ClientData]
+    held_out: Sequence[HeldOut] = ()
+
+    @classmethod
+    def numbering(cls, clients: Sequence[ClientData], held_out: Sequence[HeldOut] = ()) -> "Federation":
+        digits = len(str(len(clients) - 1))
+        return cls({f"{number:0{digits}}": client for number, client in enumerate(clients)}, held_out)
+
+    def clients_of(self, dataset: str) -> list[str]:
+        """Those who hold some of the dataset, or all if none does."""
+        return [name for name, client in self.clients.items() if client.dataset == dataset] or list(self.clients)
+
+    def class_lists(self) -> list[Classes]:
+        """Every list among which some image is classified."""
+        parts: list[ClientData | HeldOut] = [*self.clients.values(), *self.held_out]
+        return list(dict.fromkeys(part.classes for part in parts))
+
+    def test_sets(self) -> list[list[Example]]:
+        own = [stream for client in self.clients.values() for stream in client.streams.values()]
+        return own + [held_out.examples for held_out in self.held_out]
+
+    def pooled(self) -> tuple[Classes, list[Example]]:
+        """All training images as one holder would have them, with the clients' class lists joined."""
+        names: list[str] = []
+        offsets: dict[tuple[str, Classes], int] = {}
+        examples = []
+        for client in self.clients.values():
+            if (class_list := (client.dataset, client.classes)) not in offsets:
+                offsets[class_list] = len(names)
+                names += client.classes.names
+            examples += [replace(example, label=example.label + offsets[class_list]) for example in client.train]
+        template, *others = {client.classes.template for client in self.clients.values()}
+        return Classes(tuple(names), DatasetBase.template if others else template), examples
+
+    def training_identity(self) -> str:
+        """Of the images, labels and class names, wherever they lie."""
+        return digest([(vars(client.classes), _content(client.train)) for client in self.clients.values()])
+
+    def test_identity(self) -> str:
+        return digest([vars(classes) for classes in self.class_lists()], list(map(_content, self.test_sets())))
+
+
+def read_examples(items: Iterable[Datum]) -> list[Example]:
+    """In order of content, so that no path or listing order reaches a result."""
+    read = progress("Reading images", "image", list(items), delay=1)
+    examples = [Example(Picture.of(item), item.label) for item in read]
+    return sorted(examples, key=lambda example: (example.picture.identity, example.label))
+
+
+def classes_of(dataset: Any, title: str, template: str = "") -> Classes:
+    """`dataset` is ours or Dassl's."""
+    items = [item for split in (dataset.train_x, dataset.val, dataset.test) for item in split or ()]
+    names = {item.label: item.classname.replace("_", " ") for item in items}
+    if len(names) < 2:
+        raise UserError(f"{title} has images of {len(names)} classes; it needs two or more")
+    for label in range(len(names)):
+        if label not in names:
+            raise UserError(f"{title} has no image with label {label}; number its classes from 0, with no gaps")
+        if not names[label].strip():
+            raise UserError(f"{title} has no name for class {label}; CLIP needs one for every class")
+    template = template or getattr(dataset, "template", DatasetBase.template)
+    return Classes(tuple(names[label] for label in range(len(names))), template)
+
+
+def _content(examples: Sequence[Example]) -> list[tuple[str, int]]:
+    return [(example.picture.identity, example.label) for example in examples]

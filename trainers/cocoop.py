@@ -1,0 +1,41 @@
+"""CoCoOp (Zhou et al. 2022, "Conditional Prompt Learning for Vision-Language Models")."""
+
+from collections import OrderedDict
+
+from torch import Tensor, nn
+
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
+
+from ._common import FederatedBaseline, class_texts, initial_context
+
+__all__ = ["CoCoOp", "FedCoCoOp"]
+
+
+@TRAINER_REGISTRY.register()
+class CoCoOp(Trainer):
+    """A context that a small network shifts for each image."""
+
+    mode = "centralised"
+    prompts_per_image = True
+    defaults = {"N_CTX": Option(16, at_least=1), "CTX_INIT": ""}
+
+    def build(self) -> None:
+        self.ctx = initial_context(self.clip, self.options.N_CTX, self.options.CTX_INIT)
+        width = self.clip.feature_width
+        hidden = max(1, width // 16)
+        self.meta_net = nn.Sequential(  # under the names that CoCoOp's checkpoints use
+            OrderedDict(
+                linear1=nn.Linear(width, hidden), relu=nn.ReLU(), linear2=nn.Linear(hidden, self.clip.text.width)
+            )
+        )
+
+    def logits(self, classes: Classes, batch: Batch) -> Tensor:
+        contexts = self.ctx + self.meta_net(batch.features)[:, None]
+        return self.clip.logits(batch.features[:, None], Prompt(contexts, class_texts(classes)))[:, 0]
+
+
+@TRAINER_REGISTRY.register()
+class FedCoCoOp(FederatedBaseline, CoCoOp):
+    """CoCoOp with four tokens; the server averages the context and the network."""
+
+    defaults = {"N_CTX": Option(4, at_least=1)}

@@ -1,0 +1,123 @@
+"""FedCSAP (Prasad et al., "Federated Cross-Modal Style-Aware Prompt Generation").
+
+The paper gives the structure and no sizes. docs/fedcsap.md gives the reason for each default.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, UserError
+
+from .fedtpg import FedTPG
+
+__all__ = ["FedCSAP"]
+
+
+@TRAINER_REGISTRY.register()
+class FedCSAP(FedTPG):
+    """FedTPG's context, plus visual tokens made from each image's multi-scale content and the client's style."""
+
+    style: Tensor
+    images_seen: Tensor
+    defaults = {
+        "VISUAL_TOKENS": True,
+        "BLOCKS": Option(4, at_least=1),  # evenly spaced, up to the last
+        "BLOCK_NORM": True,
+        "BLOCK_MERGE": Option("join", choices=("join", "mean")),
+        "STYLE": Option("batch", choices=("batch", "transductive", "image", "none")),
+        "STAGES": Option(2, at_least=0),
+        "REDUCTION": Option(16, at_least=1),
+        "ZERO_HEADS": True,
+        "LAMBDA": Option(0.1, at_least=0),
+        "UNIT_TOKENS": True,
+    }
+
+    def build(self) -> None:
+        super().build()
+        options = self.options
+        if not options.VISUAL_TOKENS:
+            return
+        self.needs, self.prompts_per_image = ("features", "blocks"), True
+        depth = len(self.clip.image.block_widths)
+        count = min(options.BLOCKS, depth)
+        self._blocks = [depth * (number + 1) // count - 1 for number in range(count)]
+        if options.STYLE == "transductive":
+            self.notes.append("transductive; its style is the mean over each unlabelled test set.")
+
+        self.register_buffer("style", torch.zeros(self.clip.feature_width))  # a buffer, so it is never uploaded
+        self.register_buffer("images_seen", torch.zeros(()))
+        widths = [self.clip.image.block_widths[block] for block in self._blocks]
+        width = sum(widths) if options.BLOCK_MERGE == "join" else self._common_width(widths)
+        width += 0 if options.STYLE == "none" else self.clip.feature_width
+        self.injection = nn.ModuleList(_channel_attention(width, options.REDUCTION) for _ in range(options.STAGES))
+        self.heads = nn.Linear(width, options.N_CTX * self.clip.text.width)  # every h_m, side by side
+        if options.ZERO_HEADS:  # so that training starts from FedTPG
+            nn.init.zeros_(self.heads.weight)
+            nn.init.zeros_(self.heads.bias)
+
+    def observe(self, batch: Batch) -> None:
+        """Settle μ. At test time it is the running mean, so that no prediction depends on its batch."""
+        if not self.options.VISUAL_TOKENS:
+            return
+        if self.training:
+            self._mu = batch.features.mean(0)
+            self.images_seen += len(batch)
+            self.style += (self._mu - self.style) * len(batch) / self.images_seen
+        else:
+            self._mu = batch.features.mean(0) if self.options.STYLE == "transductive" else self.style
+
+    def prompt(self, classes: Classes) -> Prompt | None:
+        return None if self.options.VISUAL_TOKENS else self._text_prompt(classes)
+
+    def logits(self, classes: Classes, batch: Batch) -> Tensor:
+        return self._logits(batch, self._image_prompts(classes, batch))
+
+    def loss(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
+        prompts = self._image_prompts(classes, batch)
+        cross_entropy = F.cross_entropy(self._logits(batch, prompts), labels, reduction="none")
+        return cross_entropy + self.options.LAMBDA * _redundancy(prompts.context, self.options.UNIT_TOKENS)
+
+    def _logits(self, batch: Batch, prompts: Prompt) -> Tensor:
+        return self.clip.logits(batch.features[:, None], prompts)[:, 0]
+
+    def _image_prompts(self, classes: Classes, batch: Batch) -> Prompt:
+        """c′ = c + v, for each image."""
+        prompt = self._text_prompt(classes)
+        if not self.options.VISUAL_TOKENS:
+            return prompt
+        fused = self._content_and_style(batch)
+        for attention in self.injection:
+            fused = fused * attention(fused) + fused
+        return prompt.with_context(prompt.context + self.heads(fused).view(-1, *prompt.context.shape))
+
+    def _content_and_style(self, batch: Batch) -> Tensor:
+        """F(x)."""
+        options, means = self.options, batch.blocks.split(list(self.clip.image.block_widths), dim=1)
+        parts = [means[block] for block in self._blocks]
+        if options.BLOCK_NORM:  # their scales differ widely
+            parts = [F.layer_norm(part, part.shape[1:]) for part in parts]
+        if options.BLOCK_MERGE == "mean":
+            parts = [torch.stack(parts).mean(0)]
+        if options.STYLE != "none":
+            parts.append(batch.features if options.STYLE == "image" else self._mu.expand(len(batch), -1))
+        return torch.cat(parts, dim=1)
+
+    def _common_width(self, widths: list[int]) -> int:
+        if len(set(widths)) > 1:
+            raise UserError(f"this backbone's stages differ in width; set {self._node()}.BLOCK_MERGE to join")
+        return widths[0]
+
+
+def _channel_attention(width: int, reduction: int) -> nn.Module:
+    """A_q."""
+    hidden = max(1, width // reduction)
+    return nn.Sequential(
+        nn.Linear(width, hidden, bias=False), nn.ReLU(), nn.Linear(hidden, width, bias=False), nn.Sigmoid()
+    )
+
+
+def _redundancy(context: Tensor, unit: bool) -> Tensor:
+    """L_CRP of each context. With `unit` tokens, shrinking them earns nothing."""
+    tokens = F.normalize(context, dim=-1) if unit else context
+    return 2 * (tokens @ tokens.mT).triu(1).abs().sum((-2, -1))

@@ -1,0 +1,49 @@
+"""FedTPG (Qiu et al. 2024, "Federated Text-driven Prompt Generation for Vision-Language Models")."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fed import TRAINER_REGISTRY, Classes, Option, Prompt, Trainer, UserError
+
+from ._common import class_texts
+
+__all__ = ["FedTPG"]
+
+
+@TRAINER_REGISTRY.register()
+class FedTPG(Trainer):
+    """A shared generator writes one context for whichever set of class names is being told apart."""
+
+    _presets_of = "FedCSAP"
+    defaults = {"N_CTX": Option(4, at_least=1), "HEADS": Option(4, at_least=1)}
+
+    def build(self) -> None:
+        width, heads = self.clip.text.width, self.options.HEADS
+        if width % heads:
+            raise UserError(f"{self._node()}.HEADS is {heads}; it must divide the text tower's width, {width}")
+        self.generator = _Generator(self.options.N_CTX, width, self.clip.feature_width, heads)
+
+    def prompt(self, classes: Classes) -> Prompt | None:
+        return self._text_prompt(classes)
+
+    def _text_prompt(self, classes: Classes) -> Prompt:
+        return Prompt(self.generator(self.clip.text.frozen("{}", classes.names)), class_texts(classes))
+
+
+class _Generator(nn.Module):
+    """Learned queries attend to the features of the bare names, and a gated feed-forward layer follows."""
+
+    def __init__(self, length: int, width: int, name_width: int, heads: int) -> None:
+        super().__init__()
+        self.queries = nn.Parameter(0.02 * torch.randn(length, width))
+        self.query_norm, self.name_norm, self.norm = nn.LayerNorm(width), nn.LayerNorm(name_width), nn.LayerNorm(width)
+        self.attention = nn.MultiheadAttention(width, heads, kdim=name_width, vdim=name_width)
+        self.widen, self.narrow = nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
+
+    def forward(self, names: Tensor) -> Tensor:
+        """[C, E] → [M, D]. No residual comes from the queries."""
+        names = self.name_norm(names)
+        attended, _ = self.attention(self.query_norm(self.queries), names, names, need_weights=False)
+        values, gates = self.widen(self.norm(attended)).chunk(2, dim=-1)
+        return attended + self.narrow(values * F.gelu(gates))

@@ -1,0 +1,55 @@
+"""MaPLe (Khattak et al. 2023, "MaPLe: Multi-modal Prompt Learning")."""
+
+from copy import deepcopy
+
+import torch
+from torch import Tensor, nn
+
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
+
+from ._common import FederatedBaseline, class_texts
+
+__all__ = ["FedMaPLe", "MaPLe"]
+
+
+@TRAINER_REGISTRY.register()
+class MaPLe(Trainer):
+    """Prompts in the first blocks of both towers. The visual ones are linear maps of the text ones."""
+
+    mode = "centralised"
+    needs = ("pixels",)
+    defaults = {
+        "N_CTX": Option(2, at_least=1),
+        "CTX_INIT": "a photo of a",  # the context starts as its first N_CTX tokens, and the rest stay frozen
+        "PROMPT_DEPTH": Option(9, at_least=1),
+    }
+
+    def build(self) -> None:
+        text, image_widths, length = self.clip.text, self.clip.image.block_widths, self.options.N_CTX
+        depth = min(self.options.PROMPT_DEPTH, text.depth, len(image_widths))
+        if depth < self.options.PROMPT_DEPTH:
+            self.notes.append(f"prompts are {depth} blocks deep, which is all that this backbone has.")
+
+        words = text.embed(self.options.CTX_INIT.replace("_", " ")).cpu()
+        self.ctx = nn.Parameter(words[:length].clone() if len(words) >= length else _random(length, text.width))
+        self.register_buffer("frozen_words", words[length:], persistent=False)
+        self.deep = nn.Parameter(_random(depth - 1, length, text.width))
+        first, later = (nn.Linear(text.width, image_widths[0]) for _ in range(2))
+        self.couplings = nn.ModuleList([first, *(deepcopy(later) for _ in self.deep)])
+
+    def logits(self, classes: Classes, batch: Batch) -> Tensor:
+        textual = zip(self.couplings, [self.ctx, *self.deep], strict=True)
+        features = self.clip.image.encode(batch.pixels, torch.stack([couple(prompt) for couple, prompt in textual]))
+        context = torch.cat([self.ctx, self.get_buffer("frozen_words")])
+        return self.clip.logits(features, Prompt(context, class_texts(classes), deep=self.deep))
+
+
+@TRAINER_REGISTRY.register()
+class FedMaPLe(FederatedBaseline, MaPLe):
+    """MaPLe; the server averages all its prompts and maps."""
+
+    defaults = {}  # MaPLe's, under TRAINER.FEDMAPLE
+
+
+def _random(*shape: int) -> Tensor:
+    return 0.02 * torch.randn(shape)
