@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from tabulate import tabulate
 
-from fed._bench import bench_text
+from fed._bench import bench_step, bench_text
 from fed._config import presets, resolve
 from fed._data_command import data
 from fed._errors import UserError, unknown
@@ -82,6 +82,9 @@ def _list(parser: _Parser, arguments: list[str]) -> None:
             for name in registry.registered_names()
         ]
         print(tabulate(rows, [heading, ""], disable_numparse=True), end="\n\n")
+    for names, stem in stems.items():
+        if "," in names:
+            print(f"{stem} stands for {names}.", end="\n\n")
     files = [
         (f"{name} {stem}", path)
         for name in TRAINER_REGISTRY.registered_names()
@@ -92,8 +95,11 @@ def _list(parser: _Parser, arguments: list[str]) -> None:
 
 def _bench(parser: _Parser, arguments: list[str]) -> None:
     """Time a stage beside the plain way of doing it, at ViT-B/16's size with random weights."""
-    parser.add_argument("stage", choices=["text"])
+    parser.add_argument("stage", choices=["text", "step"], help="the text tower's pass, or a whole training step")
+    parser.add_argument("--trainer", default="", help="whose step to time")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args(arguments)
-    figures = bench_text()
+    if (args.stage == "step") != bool(args.trainer):
+        parser.error("`bench step` needs --trainer, and `bench text` takes none")
+    figures = bench_step(args.trainer) if args.trainer else bench_text()
     print(json.dumps(figures, indent=1) if args.json else tabulate(figures.items(), disable_numparse=True))

@@ -11,8 +11,10 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from fed import Backbone
+from fed import TRAINER_REGISTRY, Backbone, Batch
 from fed._cli import main
+from fed._storage import read_tensors
+from fed._yaml import nest, node
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -21,7 +23,7 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample 
 CLASSES = ("apple", "blue_whale", "cat", "maple_tree", "pickup_truck", "rose")
 TINY = {
     "embed_dim": 16,
-    "vision_cfg": {"image_size": 16, "patch_size": 8, "width": 16, "head_width": 8, "layers": 2},
+    "vision_cfg": {"image_size": 16, "patch_size": 8, "width": 16, "head_width": 8, "layers": 4},
     "text_cfg": {"width": 16, "heads": 2, "layers": 3},
     "init_logit_scale": 3.0,
 }
@@ -74,10 +76,53 @@ def train(images, backbone, output, *extra, trainer="COTE"):
     return json.loads((output / "results.json").read_text())
 
 
+def make_trainer(clip, name, classnames=CLASSES, **options):
+    """A registered trainer with its default options, bar those given."""
+    kind = TRAINER_REGISTRY.get(name)
+    values = {key: option.default for key, option in kind._options().items()}
+    values |= {f"{kind._node()}.{key}": value for key, value in options.items()}
+    assert len(values) == len(kind._options())
+    torch.manual_seed(0)
+    return kind(clip, node(nest(values), kind._node()), classnames)
+
+
+def random_batch(clip, images=7):
+    pixels = torch.randn(images, 3, *clip.image._size, generator=torch.Generator().manual_seed(1))
+    parts = clip.image._frozen(pixels, blocks=True)
+    return Batch.of(pixels=pixels, features=torch.nn.functional.normalize(parts["features"]), blocks=parts["blocks"])
+
+
+def stir(trainer):
+    """Move every parameter off its start, where a zero may hide a mistake."""
+    with torch.no_grad():
+        for parameter in trainer.parameters():
+            parameter += 0.02 * torch.randn_like(parameter)
+    return trainer
+
+
+def text_features(clip, contexts, sentences, deep=()):
+    """The text tower written out, for one sentence at a time. Each `X` in a sentence takes the next context token."""
+    model, placeholder, features = clip._model, tokenizer().encode("X")[0], []
+    for context, tokens in zip(contexts, tokenizer()(sentences), strict=True):
+        x = model.token_embedding(tokens).index_put((tokens == placeholder,), context) + model.positional_embedding
+        for number, block in enumerate(model.transformer.resblocks):
+            if 1 <= number <= len(deep):
+                x = torch.cat([x[:1], deep[number - 1], x[1 + len(deep[0]) :]])
+            x = block(x[None], attn_mask=model.attn_mask)[0]
+        features.append(model.ln_final(x)[tokens.argmax()] @ model.text_projection)
+    return torch.nn.functional.normalize(torch.stack(features))
+
+
+def assert_same_values_and_gradients(found, expected, trainer):
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    direction, parameters = torch.randn_like(found), list(trainer.parameters())
+    gradients = (torch.autograd.grad(one, parameters, direction) for one in (found, expected))
+    for ours, plain in zip(*gradients, strict=True):
+        torch.testing.assert_close(ours, plain, rtol=0, atol=1e-5 + 1e-3 * plain.abs().max())
+
+
 def stored_tensors(run):
     """Everything that a finished run has learned."""
-    from fed._storage import read_tensors
-
     tensors = {}
     for checkpoint in run.glob("*/checkpoint.safetensors"):
         files = [checkpoint, *checkpoint.parent.glob("clients/*/personalised.safetensors")]
@@ -91,5 +136,5 @@ def stored_tensors(run):
 def assert_same_run(one, other):
     torch.testing.assert_close(stored_tensors(one), stored_tensors(other), rtol=0, atol=0)
     results = [json.loads((run / "results.json").read_text()) for run in (one, other)]
-    for key in ("methods", "clients", "rounds"):
+    for key in ("methods", "clients", "held_out", "rounds"):
         assert results[0][key] == results[1][key]

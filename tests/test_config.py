@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -64,14 +65,40 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
     assert (cfg.OPTIM.LR, cfg.TTA.METHODS, cfg.INPUT.RRCROP_SCALE) == (0.001, "COTE", (0.5, 1.0))
 
 
+def test_a_preset_is_amended_for_the_backbone_of_that_name(tmp_path):
+    (tmp_path / "mine.yaml").write_text("OPTIM: {LR: 0.5}\nFED: {ROUNDS: 7}")
+    (tmp_path / "mine.small.yaml").write_text("TRAINER: {PROMPTFL: {LR: 2}}\nOPTIM: {LR: 1}")
+
+    def found(backbone, **chosen):
+        cfg = resolve(NAMED | {"MODEL.BACKBONE.NAME": backbone, **chosen}, str(tmp_path / "mine.yaml"))
+        return cfg.FED.ROUNDS, cfg.OPTIM.LR, cfg.TRAINER.PROMPTFL.LR
+
+    assert found("ViT-B/16") == found("") == (7, 0.5, -1)
+    assert found("models/small/") == (7, 1, 2)
+    assert found("models/small", **{"OPTIM.LR": 3}) == (7, 3, -1)
+
+
+def test_a_folder_may_have_a_comma_in_its_name(tmp_path):
+    (folder := tmp_path / "cats, dogs").mkdir()
+    assert str(folder) == resolve(NAMED | {"DATASET.NAME": str(folder)}).DATASET.NAME
+
+
 def test_every_preset_resolves():
     for name in TRAINER_REGISTRY.registered_names():
         for preset in presets(TRAINER_REGISTRY.get(name)):
-            assert name == resolve(NAMED | {"TRAINER.NAME": name}, preset).TRAINER.NAME
+            assert (
+                name == resolve(NAMED | {"TRAINER.NAME": name, "MODEL.BACKBONE.NAME": "mini-clip"}, preset).TRAINER.NAME
+            )
 
 
 def test_every_key_is_documented():
-    documented = set(re.findall(r"`([A-Z_.0-9]+)`", "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))))
+    """A trainer's keys are listed under its own name, or that of a trainer that it extends."""
+    documented = set(re.findall(r"`([A-Z_.0-9<>]+)`", "".join(map(Path.read_text, (ROOT / "docs").glob("*.md")))))
+    for kind in map(TRAINER_REGISTRY.get, TRAINER_REGISTRY.registered_names()):
+        owners = ["<NAME>", *(base.__name__.upper() for base in kind.__mro__)]
+        for key in kind._options():
+            if any(f"TRAINER.{owner}.{key.split('.')[-1]}" in documented for owner in owners):
+                documented.add(key)
     assert not set(all_options()) - documented
 
 

@@ -192,21 +192,11 @@ def test_a_nan_loss_stops_the_run_and_leaves_the_last_good_checkpoint(train, tmp
     assert not (tmp_path / "run/results.json").exists()
 
 
-def test_one_trainer_runs_in_every_mode(train, tmp_path):
-    one = ["PROTOCOL", "official", "FED.NUM_CLIENTS", 1, "DATALOADER.TRAIN_X.BATCH_SIZE", 100]
+def test_a_row_is_named_after_its_mode(train):
     rows = [
-        list(train(mode, *one, "FED.MODE", mode, trainer="CoOp")["methods"])
-        for mode in ("centralised", "federated", "local")
+        list(train(mode, "FED.MODE", mode, trainer="CoOp")["methods"]) for mode in ("centralised", "federated", "local")
     ]
     assert rows == [["CoOp"], ["FedCoOp"], ["CoOp (local)"]]
-    central, federated, local = (
-        next(
-            tensor for key, tensor in stored_tensors(tmp_path / mode).items() if key.endswith((":ctx", "personal/ctx"))
-        )
-        for mode in ("centralised", "federated", "local")
-    )
-    torch.testing.assert_close(federated, central)
-    torch.testing.assert_close(local, central)
 
 
 def test_random_crops_bypass_the_cache_and_repeat(train, tmp_path):

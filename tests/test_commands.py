@@ -1,0 +1,102 @@
+"""The scripts, the smaller commands and the wheel."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+import termios
+import zipfile
+from functools import partial
+from pathlib import Path
+
+import open_clip
+import pytest
+
+import support
+from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, _bench
+from fed._cli import main
+from fed._progress import progress
+from support import ROOT
+
+
+def script(name, *arguments, cwd, **environment):
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = ["bash", ROOT / "scripts" / name, *map(str, arguments)]
+    return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
+
+
+def test_both_scripts_run_the_demo_from_any_folder(tmp_path):
+    (tmp_path / "my runs").mkdir()
+    for name, keys in (("cote.sh", ["FED.ROUNDS", 3, "TTA.COTE.LOW_LR", 0]), ("fedcsap.sh", ["FED.ROUNDS", 2])):
+        done = script(name, "demo", 1, *keys, cwd=tmp_path / "my runs")
+        assert (done.returncode, done.stderr) == (0, "")
+        assert "This is a demonstration" in done.stdout
+        assert f"The real benchmark is: bash scripts/{name}" in done.stdout
+    cote, fedcsap = (
+        json.loads(file.read_text())["methods"]
+        for file in sorted(tmp_path.glob("my runs/output/demo/*/*/seed1/results*"))
+    )
+    assert len(fedcsap) == 8
+    assert cote["PromptFL+FT"]["ori"] > cote["ZeroshotCLIP"]["ori"] > 70
+    assert cote["COTE"]["ooc"] > cote["PromptFL+FT"]["ooc"] + 3
+
+
+@pytest.mark.parametrize("name", ["cote.sh", "fedcsap.sh"])
+def test_a_script_with_no_seed_prints_its_usage(tmp_path, name):
+    done = script(name, "demo", cwd=tmp_path)
+    assert done.returncode == 2
+    assert done.stderr.startswith(f"usage: bash scripts/{name}")
+
+
+def test_list_shows_everything_registered_with_a_line_on_it(capsys):
+    main(["list"])
+    lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
+    described = {line[0] for line in lines if len(line) == 2}
+    assert {*TRAINER_REGISTRY.registered_names(), *ADAPTER_REGISTRY.registered_names(), "dtd", "all"} <= described
+
+
+@pytest.mark.parametrize(
+    ("arguments", "figures"),
+    [
+        (["text"], ["max_feature_diff", "speedup_truncated"]),
+        (["step", "--trainer", "FedCSAP"], ["max_loss_diff"]),
+    ],
+)
+def test_the_benchmarks_compare_ways_that_agree(monkeypatch, capsys, arguments, figures):
+    monkeypatch.setattr(open_clip, "create_model", lambda _: support.tiny_model())
+    monkeypatch.setattr(_bench, "_TURNS", 1)
+    main(["bench", *arguments, "--json"])
+    printed = json.loads(capsys.readouterr().out)
+    assert {"speedup", *figures} <= set(printed)
+    assert printed["speedup"] == printed["seconds_padded"] / printed["seconds_shared_prefix"]
+    assert printed[figures[0]] < 1e-5
+    assert 0 < printed["max_relative_gradient_diff"] < 1e-4  # 0 would mean that both took the same path
+
+
+def test_a_terminal_gets_bars_with_the_time_left_and_the_log_gets_none(train, tmp_path, monkeypatch):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
+    monkeypatch.setattr("fed.federation._loop.progress", partial(progress, mininterval=0))
+    with os.fdopen(terminal, "w") as stream, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", stream)
+        train("run", "TRAINER.ROWS", "PromptFL")
+        shown = os.read(screen, 100_000).decode()
+    os.close(screen)
+    assert "| 2/3 [00:00<00:00" in shown
+    assert "%|" not in (tmp_path / "run/log.txt").read_text()
+
+
+def test_a_wheel_holds_every_file_and_nothing_but_fed(tmp_path):
+    source = tmp_path / "source"
+    folders = ("fed", "trainers", "datasets", "configs")
+    for folder in folders:
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+    expected = {f"fed/{file.relative_to(source)}".replace("fed/fed/", "fed/") for file in source.rglob("*.*")}
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE", "train.py"):
+        shutil.copy(ROOT / name, source)
+    build = "from setuptools.build_meta import build_wheel; build_wheel('dist')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    (wheel,) = source.glob("dist/*.whl")
+    assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected

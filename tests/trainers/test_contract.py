@@ -1,0 +1,108 @@
+"""What holds for every trainer. Registering one enrols it here."""
+
+import pytest
+import torch
+
+import support
+from fed import TRAINER_REGISTRY, Classes
+from fed.federation._client import Client
+from fed.federation._messages import InProcess
+from fed.federation._model import Model
+from support import CLASSES, assert_same_run, make_trainer, random_batch, stir, stored_tensors
+
+ALL = TRAINER_REGISTRY.registered_names()
+LEARNING = [name for name in ALL if list(make_trainer(support.tiny_backbone(), name).parameters())]
+KNOWN, LABELS = Classes(CLASSES), torch.tensor([0, 1, 2, 3, 4, 5, 0])
+# The same for all, whatever their presets say.
+EVEN = ["FED.FINETUNE_EPOCHS", "0", "OPTIM.WARMUP_EPOCH", "0", "INPUT.TRANSFORMS", "()", "FED.CHECKPOINT_SECONDS", "0"]
+EVEN += ["TTA.METHODS", "", "TRAINER.ROWS", "", "PROTOCOL", "official"]
+
+
+@pytest.mark.parametrize("name", LEARNING)
+def test_the_loss_falls_and_clip_stays_as_it_was(name):
+    clip = support.tiny_backbone()
+    before = {key: tensor.clone() for key, tensor in clip._model.state_dict().items()}
+    model, batch, losses = Model(make_trainer(clip, name), "federated"), random_batch(clip), []
+    optimiser = torch.optim.SGD(model.parameters.values(), lr=3e-4)
+    for _ in range(10):
+        optimiser.zero_grad()
+        losses.append(model.backward(KNOWN, batch, LABELS).item())
+        optimiser.step()
+    assert losses[-1] < losses[0] - 0.01
+    assert all(parameter.grad.any() for parameter in model.parameters.values())
+    assert all(parameter.grad is None for parameter in clip._model.parameters())
+    torch.testing.assert_close(clip._model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_no_prediction_depends_on_its_batch(clip, name):
+    model, batch = Model(stir(make_trainer(clip, name)), "federated"), random_batch(clip)
+    state = model.trainer.state_dict()
+    alone = torch.cat([model.logits(state, KNOWN, batch[at : at + 1]) for at in range(len(batch))])
+    torch.testing.assert_close(model.logits(state, KNOWN, batch), alone, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", LEARNING)
+def test_chunks_add_up_to_the_whole_batch(clip, name):
+    whole, chunked = (Model(stir(make_trainer(clip, name)), "federated", chunk) for chunk in (100, 3))
+    torch.testing.assert_close(*(model.backward(KNOWN, random_batch(clip), LABELS) for model in (whole, chunked)))
+    torch.testing.assert_close(whole.personal(), chunked.personal())
+    for key, parameter in whole.parameters.items():
+        torch.testing.assert_close(chunked.parameters[key].grad, parameter.grad, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", LEARNING)
+def test_a_saved_run_scores_alike_when_loaded(train, tmp_path, monkeypatch, name):
+    logits, score = [], Model.logits
+    monkeypatch.setattr(Model, "logits", lambda *arguments: logits.append(score(*arguments)) or logits[-1])
+    train("first", *EVEN, trainer=name)
+    calls = len(logits)
+    monkeypatch.setattr(Client, "fit", lambda *_: pytest.fail("trained again"))
+    train("loaded", *EVEN, "--model-dir", tmp_path / "first", "--eval-only", trainer=name)
+    torch.testing.assert_close(logits[calls:], logits[:calls], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", LEARNING)
+def test_a_resumed_run_equals_an_unbroken_one(train, tmp_path, monkeypatch, name):
+    train("unbroken", *EVEN, trainer=name)
+    fit = Client.fit
+
+    def stop_after_a_client_of_the_last_round(client, message):
+        reply = fit(client, message)
+        if message.values["round"] == 3:
+            raise KeyboardInterrupt
+        return reply
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Client, "fit", stop_after_a_client_of_the_last_round)
+        train("broken", *EVEN, trainer=name)
+    train("broken", *EVEN, trainer=name)
+    assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+
+
+@pytest.mark.parametrize("name", LEARNING)
+def test_one_client_with_everything_equals_the_centralised_trainer(train, tmp_path, name):
+    one = [*EVEN, "FED.NUM_CLIENTS", 1, "DATALOADER.TRAIN_X.BATCH_SIZE", 100, "OPTIM.LR", 0.001]
+    learned = {}
+    for mode in ("centralised", "federated", "local"):
+        train(mode, *one, "FED.MODE", mode, trainer=name)
+        tensors = {key.rpartition(":")[2]: tensor for key, tensor in stored_tensors(tmp_path / mode).items()}
+        learned[mode] = {key.removeprefix("personal/"): one for key, one in tensors.items() if "optimiser/" not in key}
+    assert learned["centralised"]
+    torch.testing.assert_close(learned["federated"], learned["centralised"], rtol=0, atol=1e-5)
+    torch.testing.assert_close(learned["local"], learned["centralised"], rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", LEARNING)
+def test_no_personal_tensor_is_ever_uploaded(clip, train, monkeypatch, name):
+    heard, call = set(), InProcess.call
+
+    def listen(*arguments):
+        replies = call(*arguments)
+        heard.update(key for reply in replies.values() for key in reply.tensors)
+        return replies
+
+    monkeypatch.setattr(InProcess, "call", listen)
+    train("run", *EVEN, "FED.MODE", "federated", "FED.FINETUNE_EPOCHS", 1, trainer=name)
+    trainer = make_trainer(clip, name)
+    assert heard == {key for key, _ in trainer.named_parameters() if key.split(".")[0] not in trainer.personal}
