@@ -68,7 +68,7 @@ def _train(parser: _Parser, arguments: list[str]) -> None:
     chosen |= {key: value for key in _FLAG_KEYS.values() if (value := getattr(args, key))}
     chosen |= {"DATASET.NAME": args.dataset} if args.dataset else {}
     chosen |= dict(zip(args.overrides[::2], args.overrides[1::2], strict=True))
-    Experiment(resolve(chosen, args.preset)).run(args.model_dir, args.eval_only)
+    Experiment(resolve(chosen, args.preset), chosen).run(args.model_dir, args.eval_only)
 
 
 def _list(parser: _Parser, arguments: list[str]) -> None:

@@ -89,6 +89,8 @@ def _typed(key: str, value: Any, options: Mapping[str, Any]) -> Any:
         parse = kind if kind in (int, float) else literal_eval
         with suppress(ValueError, SyntaxError, TypeError):
             value = parse(value.capitalize() if kind is bool else value)
+    if kind is tuple and isinstance(value, str):  # bare words
+        value = names(value.strip("[]()"))
     if (kind, type(value)) in ((float, int), (tuple, list), (list, tuple)):
         value = kind(value)
     if type(value) is not kind or (kind is float and not math.isfinite(value)):

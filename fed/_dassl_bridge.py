@@ -37,7 +37,7 @@ class _Hosted:
                 print(f"Not used, since sizes and preprocessing come from the backbone: {', '.join(ignored)}")
             ours = {key: value for key, value in chosen.items() if key in all_options()}
             resolved = resolve(ours, host_datasets=HOST_DATASETS.registered_names())
-            self._experiment = Experiment(resolved, self._load_dataset, Path(host_log) if host_log else None)
+            self._experiment = Experiment(resolved, ours, self._load_dataset, Path(host_log) if host_log else None)
 
     def train(self) -> None:
         with ending_cleanly():

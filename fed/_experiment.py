@@ -5,7 +5,7 @@ import platform
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib import metadata
 from pathlib import Path
@@ -19,8 +19,8 @@ from fed._errors import UserError
 from fed._log import Log
 from fed._method import Method, Scores, mode_of, trainer_names
 from fed._notes import notes, unofficial
-from fed._registry import TRAINER_REGISTRY
 from fed._storage import cache_root, read_json, write_json
+from fed._unread import unread
 from fed._yaml import changed, flatten
 from fed.clip._backbone import load_backbone
 from fed.clip._features import ImageFeatures
@@ -36,9 +36,14 @@ _WHOLE = {"DATASET.NUM_SHOTS": -1, "DATASET.SUBSAMPLE_CLASSES": "all"}
 
 
 class Experiment:
-    """`host_log` is the file to which another program, such as CoOp's train.py, copies standard output."""
+    """`chosen` are the keys that the user set.
 
-    def __init__(self, cfg: CfgNode, loader: Loader = load_dataset, host_log: Path | None = None) -> None:
+    `host_log` is the file to which another program, such as CoOp's train.py, copies standard output.
+    """
+
+    def __init__(
+        self, cfg: CfgNode, chosen: Iterable[str] = (), loader: Loader = load_dataset, host_log: Path | None = None
+    ) -> None:
         self._host_log = host_log
         self._log = Log(logging.DEBUG if host_log else logging.INFO)
         self._seconds: dict[str, float] = {}
@@ -47,15 +52,15 @@ class Experiment:
             self.cfg = cfg = _with_seed(cfg)
             datasets = load_datasets(cfg, cfg.DATASET.NAME, loader)
             targets = load_datasets(changed(cfg, _WHOLE), cfg.DATASET.TARGETS, loader)
-            centralised = all(mode_of(cfg, name) == "centralised" for name in trainer_names(cfg))
-            self._federation = federation = make_federation(cfg, datasets, targets, centralised)
             first = next(iter(datasets.values()))
             backbone = cfg.MODEL.BACKBONE.NAME or getattr(first, "default_backbone", DatasetBase.default_backbone)
             self._clip = clip = load_backbone(backbone, cfg.USE_CUDA)
-            self._features = ImageFeatures(clip, cache_root(), cfg.DATALOADER.NUM_WORKERS)
+            centralised = all(mode_of(cfg, name) == "centralised" for name in trainer_names(cfg))
+            self._federation = federation = make_federation(cfg, datasets, targets, centralised)
+            self._features = ImageFeatures(clip, cache_root(), cfg.DATALOADER.NUM_WORKERS, cfg.SEED)
             self._methods = [Method(cfg, name, clip, self._features, federation) for name in trainer_names(cfg)]
             _check_methods(cfg, self._methods, datasets)
-        self._datasets = datasets | targets
+        self._datasets, self._notices = datasets | targets, unread(cfg, chosen, self._methods)
         self._titles = {"dataset": "+".join(datasets), "backbone": _short(backbone)}
         self._settings = _run_folder.settings_of(cfg, federation, clip._identity)
         self.folder = _run_folder.locate(cfg.OUTPUT_DIR, self._titles["dataset"], cfg.TRAINER.NAME, self._settings)
@@ -70,6 +75,7 @@ class Experiment:
         class_lists = self._federation.class_lists()
         about = {
             **self._titles,
+            "methods": {method.name: method.node for method in self._methods},
             "class_lists": list(map(vars, class_lists)),
             "clients": {
                 name: {"dataset": client.dataset, "class_list": class_lists.index(client.classes)}
@@ -79,14 +85,14 @@ class Experiment:
         log_file = self.folder / _run_folder.LOG
         is_logged = self._host_log is not None and self._host_log.resolve() == log_file.resolve()
         with (
-            _run_folder.claim(self.folder, self.cfg, self._settings, about, hosted=is_logged),
+            _run_folder.claim(self.folder, self.cfg, self._settings, about, hosted=self._host_log is not None),
             self._log.listening(),
             nullcontext() if is_logged else self._log.writing(log_file),
         ):
             self._announce()
             if not (self.folder / _run_folder.RESULTS).exists():
                 for method in adopted:
-                    _run_folder.adopt(source, self.folder, method.name, self._settings)
+                    _run_folder.adopt(source, self.folder, method, self._settings)
                 write_json(self.folder / _run_folder.RESULTS, self._compute())
             results = read_json(self.folder / _run_folder.RESULTS)
             log.info(f"{table(results)}\nRun folder: {self.folder}")
@@ -94,12 +100,12 @@ class Experiment:
         return results
 
     def _methods_in(self, source: Path) -> list[Method]:
-        nodes = {TRAINER_REGISTRY.get(name)._node() for name in trainer_names(self.cfg)}
-        _run_folder.check_source(source, self._settings, nodes)
-        trained = [method for method in self._methods if method.trains and method.is_trained(source)]
-        if not trained and (untrained := [method.name for method in self._methods if method.trains]):
-            raise UserError(f"--model-dir {source} holds no finished {' or '.join(untrained)}; finish that run first")
-        return trained
+        """Those that an earlier run trained as this one would. The others train here."""
+        obstacles = {one: _run_folder.obstacle(source, self._settings, one) for one in self._methods if one.trains}
+        if obstacles and all(obstacles.values()):
+            raise UserError(f"--model-dir {source} {[*obstacles.values()][-1]}; name a run that fits, or drop it")
+        self._notices += [f"{one.name} trains anew, since {source} {why}." for one, why in obstacles.items() if why]
+        return [method for method, why in obstacles.items() if not why]
 
     def _announce(self) -> None:
         classes, examples = self._federation.pooled()
@@ -109,6 +115,8 @@ class Experiment:
             f"{f', {clients} clients' if clients > 1 else ''}. "
             f"Backbone {self._titles['backbone']} on {self._clip.device}. Writing to {self.folder}"
         )
+        for notice in self._notices:
+            log.warning(notice)
         log.debug("Settings in force:\n" + "\n".join(f"  {key} {value!r}" for key, value in flatten(self.cfg).items()))
 
     def _compute(self) -> Results:

@@ -78,3 +78,9 @@ def all_options() -> dict[str, Option]:
         for name in registry.registered_names():
             options |= registry.get(name)._options()
     return options
+
+
+def method_node(key: str) -> str:
+    """TRAINER.COOP for TRAINER.COOP.N_CTX; nothing for a key of the engine's."""
+    section, *rest = key.split(".")
+    return f"{section}.{rest[0]}" if section in ("TRAINER", "TTA") and len(rest) > 1 else ""

@@ -52,7 +52,8 @@ class Method:
         self, cfg: CfgNode, name: str, clip: Backbone, features: ImageFeatures, federation: Federation
     ) -> None:
         kind = TRAINER_REGISTRY.get(name)
-        options = node(cfg, kind._node())
+        self.node: str = kind._node()
+        options = node(cfg, self.node)
         self._cfg, self._federation = cfg, federation
         with seeded_torch(cfg.SEED, "initialisation"):
             self.trainer = kind(clip, options, federation.pooled()[0].names).to(clip.device)
@@ -68,11 +69,11 @@ class Method:
         self.rounds = self.usual_rounds if options.MAX_ROUNDS < 0 else min(options.MAX_ROUNDS, self.usual_rounds)
 
         # Fine-tuning and adapters follow the named trainer only; those it is compared with stand as trained.
-        is_named = name == cfg.TRAINER.NAME
+        self.is_named = is_named = name == cfg.TRAINER.NAME
         self.personalises = is_named and self.trains and cfg.FED.FINETUNE_EPOCHS > 0
         adapters = {adapter: ADAPTER_REGISTRY.get(adapter) for adapter in names(cfg.TTA.METHODS) if is_named}
         hooks = {adapter: Hook(made, node(cfg, made._node())) for adapter, made in adapters.items()}
-        self._evaluator = Evaluator(self._common, hooks, cfg.TTA.VIEWS, self.lr)
+        self._evaluator = Evaluator(self._common, hooks, cfg.TTA.VIEWS, self.lr, cfg.DATALOADER.CHUNK)
         self.rows = [Row(self.name)]
         self.rows += [Row(f"{self.name}+FT", personalised=True)] if self.personalises else []
         self.rows += [Row(adapter, self.personalises, adapter) for adapter in hooks]

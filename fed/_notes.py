@@ -7,7 +7,6 @@ from yacs.config import CfgNode
 
 from fed._keys import all_options
 from fed._method import Method
-from fed._yaml import names
 
 
 def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) -> list[str]:
@@ -21,7 +20,7 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
     if any(method.lr != cfg.OPTIM.LR for method in trained):
         lines.append(f"Learning rates: {', '.join(f'{method.name} {method.lr:g}' for method in trained)}.")
     usual_views = all_options()["TTA.VIEWS"].default
-    if names(cfg.TTA.METHODS) and usual_views != cfg.TTA.VIEWS:
+    if any(row.adapter for method in methods for row in method.rows) and usual_views != cfg.TTA.VIEWS:
         lines.append(f"Adapters had {cfg.TTA.VIEWS} views of an image, where the papers use {usual_views}.")
     if cfg.PROTOCOL != "BRFL" and (own := unofficial(datasets)):
         lines.append(f"Not on the official split: {', '.join(own)}. A fixed split of what was found stands in for it.")

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from yacs.config import CfgNode
 
 from fed._datasets import without_paths
 from fed._errors import UserError
-from fed._keys import OPERATIONAL, all_options
-from fed._method import trainer_names
+from fed._keys import OPERATIONAL, all_options, method_node
+from fed._method import Method, trainer_names
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._seeding import digest
 from fed._storage import FORMAT, build_folder, read_json, write_bytes, write_json
@@ -50,7 +51,7 @@ def settings_of(cfg: CfgNode, federation: Federation, backbone: str) -> Values:
         for key, value in flatten(cfg).items()
         if value != options[key].default
         and key not in (*OPERATIONAL, "MODEL.BACKBONE.NAME")
-        and _method_node(key) in nodes
+        and method_node(key) in nodes
     }
     settings |= {key: without_paths(settings[key]) for key in ("DATASET.NAME", "DATASET.TARGETS") if key in settings}
     hashes = federation.training_identity(), federation.test_identity(), backbone
@@ -72,7 +73,7 @@ def stored_settings(folder: Path) -> Values | None:
 
 @contextmanager
 def claim(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any], hosted: bool) -> Iterator[None]:
-    """Hold the folder for one run: a new one, or the same one again. A `hosted` run finds its log begun."""
+    """Hold the folder for one run: a new one, or the same one again."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
@@ -82,9 +83,8 @@ def claim(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any]
         raise UserError(f"cannot write to {folder} ({error.strerror}); set another OUTPUT_DIR") from error
     with lock:
         if (stored := stored_settings(folder)) is None:
-            for name in (CONFIG, RESULTS, *(() if hosted else (LOG,))):
-                if (folder / name).exists():
-                    raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")
+            if name := _foreign_file(folder, hosted):
+                raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")
             write_json(folder / RECORD, {"settings": settings, **about})
         elif changes := _differences(stored, settings):
             raise UserError(f"{folder} holds a run with other settings ({changes}); set another OUTPUT_DIR")
@@ -94,27 +94,36 @@ def claim(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any]
         yield
 
 
-def check_source(source: Path, settings: Values, nodes: set[str]) -> None:
-    """Refuse a --model-dir whose training, for the trainers with these config nodes, is not this run's."""
-    if (stored := stored_settings(source)) is None:
+def obstacle(source: Path, settings: Values, method: Method) -> str:
+    """Why this method cannot take its training from the run in `source`; nothing if it can."""
+    if stored_settings(source) is None:
         raise UserError(f"--model-dir {source} is no run folder; give the folder that holds {RECORD}")
-    others = tuple({_method_node(key) for key in stored | settings} - nodes - {""})
-    if changes := _differences(stored, settings, (*_AFTER_TRAINING, *(f"{other}." for other in others))):
-        raise UserError(f"--model-dir {source} was trained with other settings ({changes}); match them, or drop it")
+    record = read_json(source / RECORD)
+    if record["methods"].get(method.name) != method.node or not method.is_trained(source):
+        return f"holds no finished {method.name}"
+    others = {method_node(key) for key in record["settings"] | settings} - {method.node, ""}
+    changes = _differences(record["settings"], settings, (*_AFTER_TRAINING, *(f"{other}." for other in others)))
+    return changes and f"was trained with other settings ({changes})"
 
 
-def adopt(source: Path, folder: Path, method: str, settings: Values) -> None:
+def adopt(source: Path, folder: Path, method: Method, settings: Values) -> None:
     """Copy a method's training from an earlier run, and its fine-tuning too if that had the same settings."""
+    if method.is_trained(folder):
+        return
     stored = stored_settings(source) or {}
     tuned_alike = all(stored.get(key) == settings.get(key) for key in stored | settings if "FED.FINETUNE_" in key)
     left = shutil.ignore_patterns(".*", "scores-*", *(() if tuned_alike else ("personalised.*",)))
-    build_folder(folder / method, lambda new: shutil.copytree(source / method, new, ignore=left, dirs_exist_ok=True))
+    shutil.rmtree(folder / method.name, ignore_errors=True)  # the first rounds, at most, of the same training
+    copy = partial(shutil.copytree, source / method.name, ignore=left, dirs_exist_ok=True)
+    build_folder(folder / method.name, copy)
 
 
-def _method_node(key: str) -> str:
-    """TRAINER.COOP for TRAINER.COOP.N_CTX; nothing for a key of the engine's."""
-    section, *rest = key.split(".")
-    return f"{section}.{rest[0]}" if section in ("TRAINER", "TTA") and len(rest) > 1 else ""
+def _foreign_file(folder: Path, hosted: bool) -> str:
+    """Under CoOp's train.py a log is begun before we are, so there only a run that got somewhere is a sign."""
+    signs = [CONFIG, RESULTS, "prompt_learner"]
+    if not hosted or ((folder / LOG).is_file() and b"=> result" in (folder / LOG).read_bytes()):
+        signs.append(LOG)
+    return next((name for name in signs if (folder / name).exists()), "")
 
 
 def _differences(there: Values, here: Values, ignored: tuple[str, ...] = ()) -> str:

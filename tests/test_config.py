@@ -37,6 +37,9 @@ def test_the_demo_keeps_its_own_backbone_under_every_preset():
         ("SEED", "07", 7),
         ("OUTPUT_DIR", "2026", "2026"),
         ("TTA.COTE.D_MAX", "1/k", "1/k"),
+        ("INPUT.TRANSFORMS", "random_flip,normalize", ("random_flip", "normalize")),
+        ("INPUT.TRANSFORMS", "[random_flip]", ("random_flip",)),
+        ("INPUT.TRANSFORMS", "", ()),
         ("INPUT.RRCROP_SCALE", "[0.5, 1]", (0.5, 1)),
     ],
 )

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, SHARED, needs_shared
+from fed._cli import main
+from support import ROOT, SHARED, assert_same_run, needs_shared
 
 COOP, DASSL = os.environ.get("COOP_CHECKOUT"), os.environ.get("DASSL_CHECKOUT")
 pytestmark = [
@@ -43,13 +44,14 @@ def coop(tmp_path, backbone):
 
 
 def test_cote_runs_on_coops_own_dataset_and_coop_parses_the_log(coop, tmp_path):
+    assert coop("--trainer", "COTE", *SMALL, "FED.NUM_CLIENTS", 1).returncode == 2  # which leaves a log behind
     done = coop("--trainer", "COTE", *SMALL, "OPTIM.LR", "0.0003")
     assert done.returncode == 0, done.stderr
     assert "PromptFL+FT" in done.stdout
     run = tmp_path / "runs/seed1"
     results, record = (json.loads((run / name).read_text()) for name in ("results.json", "run.json"))
     assert list(results["methods"]) == ["ZeroshotCLIP", "PromptFL", "PromptFL+FT", "COTE"]
-    assert record["template"] == "a centered satellite photo of {}."
+    assert record["class_lists"][0]["template"] == "a centered satellite photo of {}."
     # Dassl's default optimiser gives way to ours, but its default rate was asked for by name.
     assert "OPTIM.NAME" not in record["settings"]
     assert record["settings"]["OPTIM.LR"] == 0.0003
@@ -59,6 +61,16 @@ def test_cote_runs_on_coops_own_dataset_and_coop_parses_the_log(coop, tmp_path):
     assert coop("--trainer", "COTE", *SMALL, "OPTIM.LR", "0.0003", before="def print_args").returncode == 0
     parsed = coop(tmp_path / "runs", script="parse_test_res.py")
     assert f"accuracy: {results['methods']['COTE']['avg']:.2f}%" in parsed.stdout
+
+
+def test_base_to_new_takes_coops_own_few_shot_draw(coop, tmp_path, backbone):
+    keys = ["PROTOCOL", "base2new", "FED.ROUNDS", 2, "TRAINER.ROWS", "FedCoOp,FedCSAP"]
+    done = coop("--trainer", "FedCSAP", *keys)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "data/eurosat/split_fewshot/shot_8-seed_1.pkl").exists()
+    flags = ["--trainer", "FedCSAP", "--dataset", "eurosat", "--root", SHARED / "data", "--backbone", backbone]
+    main(list(map(str, ["train", *flags, "--seed", 1, "--output-dir", tmp_path / "ours", *keys])))
+    assert_same_run(tmp_path / "runs/seed1", tmp_path / "ours")
 
 
 def test_the_hosts_own_trainer_wins_though_it_registers_later(coop):

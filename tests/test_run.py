@@ -177,6 +177,49 @@ def test_model_dir_reuses_the_stages_that_fit(train, tmp_path, monkeypatch, refu
     assert "no trained PromptFL" in refusal(train, "nothing", "--eval-only")
 
 
+def test_model_dir_replaces_a_training_that_was_only_begun(train, tmp_path, monkeypatch):
+    train("first")
+    monkeypatch.setattr(Client, "fit", lambda *_: sys.exit("stopped in the first round"))
+    with pytest.raises(SystemExit):
+        train("second")
+    train("second", "--model-dir", tmp_path / "first", "--eval-only")
+    assert_same_run(tmp_path / "first", tmp_path / "second")
+
+
+def test_model_dir_takes_the_methods_that_match_and_trains_the_rest(train, tmp_path, monkeypatch, capsys, refusal):
+    rows, trained, fit = ["TRAINER.ROWS", "FedCoOp,FedTPG"], set(), Client.fit
+    train("first", *rows, trainer="FedTPG")
+    monkeypatch.setattr(Client, "fit", lambda one, ask: trained.add(one.folder.parts[-3]) or fit(one, ask))
+    train("second", *rows, "TRAINER.FEDTPG.N_CTX", 2, "--model-dir", tmp_path / "first", trainer="FedTPG")
+    assert trained == {"FedTPG"}
+    assert "FedTPG trains anew" in capsys.readouterr().out
+
+    federated = ["FED.MODE", "federated"]  # under which two trainers give a row of one name
+    train("coop", *federated, "TRAINER.ROWS", "CoOp", trainer="FedCoOp")
+    assert "no finished FedCoOp" in refusal(
+        train, "other", *federated, "--model-dir", tmp_path / "coop", trainer="FedCoOp"
+    )
+
+
+@pytest.mark.parametrize(
+    ("keys", "notice"),
+    [
+        (["TRAINER.COOP.N_CTX", 4], "TRAINER.COOP.N_CTX, since the methods of this run read TRAINER.PROMPTFL"),
+        (["PROTOCOL", "official"], "FED.ALPHA, since it needs"),
+        (["PROTOCOL", "base2new"], "FED.NUM_CLIENTS, since"),
+        (["FED.MODE", "centralised"], "FED.ROUNDS, since"),
+        (["TRAINER.ROWS", "FedTPG", "FED.FINETUNE_EPOCHS", 2], "FED.FINETUNE_EPOCHS, since only COTE"),
+    ],
+)
+def test_a_key_that_the_run_does_not_read_gets_a_notice(train, capsys, keys, notice):
+    train("plain")
+    assert [line.split(",")[0] for line in capsys.readouterr().out.splitlines() if "Not used" in line] == [
+        "Not used: OPTIM.MAX_EPOCH"
+    ]
+    train("run", *keys)
+    assert f"Not used: {notice}" in capsys.readouterr().out
+
+
 def test_a_nan_loss_stops_the_run_and_leaves_the_last_good_checkpoint(train, tmp_path, registering, refusal):
     @TRAINER_REGISTRY.register()
     class Diverging(TRAINER_REGISTRY.get("PromptFL")):

@@ -29,14 +29,16 @@ class Encodable(Protocol):
 
 
 class ImageFeatures:
-    def __init__(self, clip: Backbone, cache: Path, workers: int = 1) -> None:
+    def __init__(self, clip: Backbone, cache: Path, workers: int = 1, seed: int = 0) -> None:
         self._clip = clip
         self._stores = {part: Store(cache / part / clip._identity) for part in ("features", "blocks")}
+        # Views outnumber all else, and only runs with this seed need their keys in memory.
+        self._stores["views"] = Store(cache / "views" / clip._identity / f"seed{seed}")
         self._workers = max(workers, 1)
         self.computed = 0
 
     def __call__(self, images: Sequence[Encodable], part: str = "features") -> Tensor:
-        """One of a `Batch`'s cached parts, on the backbone's device."""
+        """Unit features, or the part named, on the backbone's device."""
         keys = [image.key for image in images]
         rows: dict[str, Tensor] = {}
         while wanted := [image for image, key in zip(images, keys, strict=True) if key not in rows]:
@@ -80,7 +82,9 @@ class ImageFeatures:
                     passes.append({part: rows.cpu() for part, rows in one.items()})
                     bar.update(len(one["features"]))
                 for part in passes[0] if passes else ():
-                    self._stores[part].put(shard, torch.cat([one[part] for one in passes]))
+                    self._stores["views" if "views" in parts else part].put(
+                        shard, torch.cat([one[part] for one in passes])
+                    )
 
     def _encode(self, images: Sequence[Encodable], blocks: bool) -> Iterator[dict[str, Tensor]]:
         size = _BATCH[self._clip.device.type]
@@ -97,4 +101,4 @@ class ImageFeatures:
 
 
 def _finished(part: str, rows: Tensor) -> Tensor:
-    return F.normalize(rows, dim=-1) if part == "features" else rows
+    return rows if part == "blocks" else F.normalize(rows, dim=-1)

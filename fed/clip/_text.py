@@ -16,7 +16,7 @@ from fed.clip._shared_prefix import Packing, encode_packed, pack, shares_prefix
 
 _PLACEHOLDER = "X "
 _CLASS_LISTS_KEPT = 1024  # each client may have a list of its own
-_PROMPTS_AT_ONCE = {"cpu": 800, "cuda": 6400}  # on ViT-B/16, the backward pass takes about 1.2 MB for each
+_TOKENS_AT_ONCE = {"cpu": 2_700, "cuda": 16_000}  # on ViT-B/16, the backward pass takes about 0.4 MB for each
 
 
 @dataclass(frozen=True)
@@ -72,16 +72,21 @@ class TextEncoder:
         """Unit class features, [C, E] or [B, C, E]. Gradients flow to the context."""
         if prompt.deep is not None and len(prompt.deep) >= self.depth:
             raise ValueError(f"a tower of {self.depth} blocks takes {self.depth - 1} deep prompts at most")
-        if not self._shares_prefix or prompt.per_class or prompt.name_at is not None:
+        if not self._can_pack(prompt):
             return self._encode_plainly(prompt)
         *batch, length, width = prompt.context.shape
         contexts = prompt.context.reshape(batch[0] if batch else 1, length, width)
         features = encode_packed(self._tower, contexts, self._packing(prompt.texts, length), _deep(prompt))
         return F.normalize(features if batch else features[0], dim=-1)
 
-    def _contexts_at_once(self, classes: int) -> int:
-        """For one call: enough to fill a GPU, and few enough for a CPU's caches."""
-        return max(1, _PROMPTS_AT_ONCE[self._device.type] // classes)
+    def _can_pack(self, prompt: Prompt) -> bool:
+        return self._shares_prefix and not prompt.per_class and prompt.name_at is None
+
+    def _contexts_at_once(self, prompt: Prompt) -> int:
+        """How many like this one to put in a call: enough to fill a GPU, and few enough for a CPU's caches."""
+        key = prompt.texts, prompt.context.shape[-2]
+        tokens = self._packing(*key).positions if self._can_pack(prompt) else self._tokens(*key)
+        return max(1, _TOKENS_AT_ONCE[self._device.type] // tokens.numel())
 
     def _encode_plainly(self, prompt: Prompt) -> Tensor:
         """open_clip's own padded pass over each class, with the context written over the placeholders."""

@@ -56,7 +56,7 @@ def load_model(name: str) -> tuple[Any, Any]:
                 source.tag,
                 load_weights=source.weights is None,
                 require_pretrained=source.weights is None,
-                force_quick_gelu=source.quick_gelu or bool(_OPENAI_IN_NAME.search(name)),
+                force_quick_gelu=source.quick_gelu,
                 pretrained_text=False,
             )
             if source.weights is not None:
@@ -72,14 +72,14 @@ def load_model(name: str) -> tuple[Any, Any]:
 def _locate(name: str) -> _Source:
     path = Path(name.removeprefix("local-dir:")).expanduser()
     if name.startswith("hf-hub:"):
-        return _Source(name)
+        return _Source(name, quick_gelu=bool(_OPENAI_IN_NAME.search(name)))
     if architecture := _openai_architecture(name):
         downloaded_by_coop = Path.home() / ".cache" / "clip" / f"{architecture}.pt".replace("336", "336px")
         if downloaded_by_coop.is_file() and _sha256(downloaded_by_coop) in OPENAI_FILES:
             return _from_file(downloaded_by_coop)
         return _Source(architecture, "openai", quick_gelu=True)
     if path.is_dir():
-        return _Source(f"local-dir:{path}", quick_gelu=bool(_OPENAI_IN_NAME.search(path.resolve().name)))
+        return _Source(f"local-dir:{path}", quick_gelu=_is_named_openai(path))
     if path.is_file():
         return _from_file(path)
 
@@ -110,10 +110,11 @@ def _from_file(path: Path, architecture: str | None = None) -> _Source:
     else:
         weights = _read_plain_tensors(path)
     marked = [weights.pop(key) for key in _OPENAI_SIZE_KEYS if key in weights]
-    is_openai = bool(published or marked)
+    is_in_repository = (path.parent / _CONFIG_FILE).is_file()
+    is_openai = bool(published or marked) or _is_named_openai(path.parent if is_in_repository else path)
     if architecture := published or architecture:
         return _Source(architecture, weights=weights, quick_gelu=is_openai)
-    if (path.parent / _CONFIG_FILE).is_file():
+    if is_in_repository:
         return _Source(f"local-dir:{path.parent}", weights=weights, quick_gelu=is_openai)
 
     architecture = _architecture_of(weights, path)
@@ -125,6 +126,12 @@ def _from_file(path: Path, architecture: str | None = None) -> _Source:
             f"{architecture}:{path} or {architecture}-quickgelu:{path}"
         )
     return _Source(architecture, weights=weights, quick_gelu=is_openai)
+
+
+def _is_named_openai(path: Path) -> bool:
+    """By its own name, or that of the repository if it is a snapshot in a hub's cache."""
+    path = path.resolve() if path.is_dir() else path
+    return bool(_OPENAI_IN_NAME.search((path.parents[1] if path.parent.name == "snapshots" else path).name))
 
 
 def _read_plain_tensors(path: Path) -> Tensors:

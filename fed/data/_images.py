@@ -68,7 +68,10 @@ class Picture:
             content = Path(path).read_bytes()
             if _hash(content) != self.identity:  # else its features would be cached under the old content
                 raise UserError(f"{path} changed during the run; start the run again")
-            image = ImageOps.exif_transpose(Image.open(BytesIO(content)))
+            image: Image.Image = Image.open(BytesIO(content))
+            image.getexif()
+            image.info.pop("exif", None)  # or turning would write the block anew, and fail on any odd field in it
+            ImageOps.exif_transpose(image, in_place=True)
             if image.mode.startswith("I;16"):  # Pillow would clip these to 8 bits, not scale them
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             return image.convert("RGB")

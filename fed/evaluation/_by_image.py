@@ -11,14 +11,13 @@ from fed._seeding import generator
 from fed.data import _partitions
 from fed.data._images import Corruption
 from fed.data._streams import Example, shifted_streams
-from fed.evaluation._federation import ClientData, Federation, classes_of, read_examples
+from fed.evaluation._federation import ClientData, Federation, classes_of, read_examples, val_is_test
 
 
 def brfl(cfg: CfgNode, title: str, dataset: Any) -> Federation:
     classes = classes_of(dataset, title, cfg.DATASET.TEMPLATE)
-    train, val, test = (list(items or ()) for items in (dataset.train_x, dataset.val, dataset.test))
-    # ImageNet's val and test are one list, which must not enter the pool twice.
-    pool = read_examples([*train, *(val if val != test else ()), *test])
+    splits = dataset.train_x, () if val_is_test(dataset) else dataset.val, dataset.test
+    pool = read_examples(item for items in splits for item in items or ())
     shares = _partitions.brfl(_labels(pool), cfg.FED.NUM_CLIENTS, cfg.FED.ALPHA, generator(cfg.SEED, "partition"))
     held_out = [[pool[at] for at in getattr(share, cfg.TEST.SPLIT)] for share in shares]
     corruption = Corruption(cfg.SEED, cfg.BRFL.SEVERITY, cfg.BRFL.PARAMETER_SET)
@@ -35,7 +34,8 @@ def official(cfg: CfgNode, title: str, dataset: Any, count: int) -> Federation:
     for split in ("train", "test", cfg.TEST.SPLIT):
         if not items[split]:
             raise UserError(f"{title} has no {split} images; add some, or use PROTOCOL BRFL")
-    pools = {split: read_examples(of_split or ()) for split, of_split in items.items()}
+    train, test = read_examples(items["train"]), read_examples(items["test"])
+    pools = {"train": train, "val": test if val_is_test(dataset) else read_examples(items["val"] or ()), "test": test}
     labels, rng = [_labels(pool) for pool in pools.values()], generator(cfg.SEED, "partition")
     if cfg.FED.PARTITION == "dirichlet" and count > 1:
         shares = _partitions.dirichlet(labels, count, cfg.FED.ALPHA, rng)

@@ -97,5 +97,10 @@ def classes_of(dataset: Any, title: str, template: str = "") -> Classes:
     return Classes(tuple(names[label] for label in range(len(names))), template)
 
 
+def val_is_test(dataset: Any) -> bool:
+    """As in ImageNet, where the two are one list."""
+    return bool(dataset.val) and dataset.val == dataset.test
+
+
 def _content(examples: Sequence[Example]) -> list[tuple[str, int]]:
     return [(example.picture.identity, example.label) for example in examples]

@@ -9,7 +9,7 @@ from yacs.config import CfgNode
 
 from fed._errors import UserError
 from fed.evaluation import _by_class, _by_image
-from fed.evaluation._federation import Federation
+from fed.evaluation._federation import Federation, val_is_test
 
 Columns = dict[str, float]
 
@@ -49,6 +49,9 @@ def make_federation(
     cfg: CfgNode, datasets: Mapping[str, Any], targets: Mapping[str, Any], centralised: bool
 ) -> Federation:
     """Datasets come by title. If every method is `centralised`, the official split stays whole."""
+    for title, dataset in {**datasets, **targets}.items():
+        if cfg.TEST.SPLIT == "val" and cfg.PROTOCOL != "BRFL" and val_is_test(dataset):
+            raise UserError(f"the val images of {title} are its test images; choose settings on another dataset")
     title, dataset = next(iter(datasets.items()))
     match cfg.PROTOCOL:
         case "BRFL":

@@ -36,6 +36,7 @@ class Evaluator:
     hooks: Mapping[str, Hook]  # by adapter name
     views: int
     lr: float
+    chunk: int
 
     def score(
         self, row: Row, trained: Tensors, own: Tensors, classes: Classes, examples: Sequence[Example], *occasion: str
@@ -55,7 +56,8 @@ class Evaluator:
         assert global_prompt and local_prompt, "a trainer with no prompt is refused before training"
         clip = model.trainer.clip
         template = clip_prompt(clip, classes.template, classes.names)
-        return Deployed(clip, global_prompt, local_prompt, template, self.lr, self.common.optimisation.batch_size)
+        batch_size = self.common.optimisation.batch_size
+        return Deployed(clip, global_prompt, local_prompt, template, self.lr, batch_size, self.chunk)
 
 
 class TestedClient(Client):

@@ -1,6 +1,6 @@
 """What a test-time method defines, and what it is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from yacs.config import CfgNode
 
 from fed._options import HasOptions
 from fed.clip._backbone import Backbone
-from fed.clip._features import Encodable
+from fed.clip._features import ImageFeatures
 from fed.clip._text import Prompt
 from fed.data._images import Picture
 from fed.data._views import View
@@ -28,18 +28,17 @@ class Deployed:
     clip_prompt: Prompt  # the dataset's template
     lr: float  # the training rate
     batch_size: int  # the training batch
+    _chunk: int = 0
+
+    def contexts_at_once(self, prompt: Prompt) -> int:
+        """How many copies of this prompt one backward pass has room for."""
+        return self._chunk or self.clip.text._contexts_at_once(prompt)
 
 
 class Stream:
     """A client's unlabelled images, in the order of their arrival."""
 
-    def __init__(
-        self,
-        pictures: Sequence[Picture],
-        encode: Callable[[Sequence[Encodable]], Tensor],
-        seed: int,
-        views: int,
-    ) -> None:
+    def __init__(self, pictures: Sequence[Picture], encode: ImageFeatures, seed: int, views: int) -> None:
         self._pictures, self._encode, self._seed, self._views = pictures, encode, seed, views
 
     def __len__(self) -> int:
@@ -52,12 +51,10 @@ class Stream:
 
     def views(self, indices: Tensor) -> Tensor:
         """[len(indices), TTA.VIEWS, E]: each image as it is, then its random crops and flips."""
-        wanted: list[Encodable] = []
-        for index in indices.tolist():
-            picture = self._pictures[index]
-            wanted += [picture, *(View(picture, self._seed, number) for number in range(1, self._views))]
-        features = self._encode(wanted) if wanted else self.features[:0]
-        return torch.reshape(features, (len(indices), self._views, features.shape[-1]))
+        numbers, plain = range(1, self._views), self.features[indices, None]
+        wanted = [View(self._pictures[index], self._seed, number) for index in indices.tolist() for number in numbers]
+        crops = self._encode(wanted, "views") if wanted else plain[:0]
+        return torch.cat([plain, crops.view(len(indices), len(numbers), plain.shape[-1])], dim=1)
 
 
 class Adapter(HasOptions):

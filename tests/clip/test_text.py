@@ -76,6 +76,13 @@ def test_work_grows_no_faster_than_the_classes(clip):
         assert 5 * few < many <= 10 * few
 
 
+def test_the_contexts_in_one_call_go_by_their_tokens(clip):
+    short = Prompt(torch.zeros(16, 16), TEXTS)  # 336 positions
+    long = Prompt(short.context, tuple(f"{text[:-1]}, a type of very small flower." for text in TEXTS))
+    plain = Prompt(short.context, TEXTS, name_at=0)
+    assert [clip.text._contexts_at_once(prompt) for prompt in (short, long, plain)] == [8, 2, 1]
+
+
 @pytest.mark.parametrize(
     "template", ["a photo of a {}.", "{} texture.", "a photo of {}, a type of food.", 'a sign saying "{}"', "my pet-{}"]
 )

@@ -86,6 +86,14 @@ def test_a_downloaded_copy_of_openais_folder_gets_quickgelu(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_only_a_backbones_own_name_marks_it_as_openais(tmp_path):
+    snapshot = write_backbone(tmp_path / "models--timm--vit_base_patch16_clip_224.openai/snapshots/1f2e")
+    other = write_backbone(tmp_path / "laion_vs_openai/laion")
+    for inside in ("", "open_clip_model.safetensors"):
+        assert is_quick(load_backbone(str(snapshot / inside)))
+        assert not is_quick(load_backbone(str(other / inside)))
+
+
 def test_torchscript_is_run_only_if_openai_published_it(hub, torchscript, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.jit, "load", lambda *_, **__: pytest.fail("unknown TorchScript was loaded"))

@@ -1,3 +1,4 @@
+import struct
 from collections import Counter
 
 import numpy as np
@@ -92,3 +93,10 @@ def test_a_broken_file_is_named_when_it_is_first_read(tmp_path, suffix, kept):
     path.write_bytes(path.read_bytes()[: int(kept * path.stat().st_size)])
     with pytest.raises(UserError, match=f"broken.{suffix}.*replace or remove"):
         Picture.of(Datum(str(path)))
+
+
+def test_a_photograph_is_turned_though_another_exif_field_is_odd(tmp_path):
+    entries = struct.pack("<HHII", 0x112, 3, 1, 6) + struct.pack("<HHI4s", 0x11A, 2, 3, b"72")  # a resolution as text
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + entries + bytes(4)
+    Image.new("RGB", (30, 20)).save(tmp_path / "odd.jpg", exif=exif)
+    assert Picture.of(Datum(str(tmp_path / "odd.jpg"))).render().size == (20, 30)

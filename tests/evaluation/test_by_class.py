@@ -100,7 +100,7 @@ def test_too_few_classes_or_test_images_are_named():
 
 def test_harmonic_means_are_the_published_ones():
     clip = [("all", "local", 76.72), ("all", "base", 70.51), ("all", "new", 75.78)]
-    assert summarise("base2new", clip)[0]["hm"] == pytest.approx(74.24, abs=0.005)
+    assert summarise("base2new", clip)[0]["hm"] == pytest.approx(74.24, abs=0.01)  # from rounded terms
     coop = [("all", "base", 82.69), ("all", "new", 63.22)]
     assert summarise("coop_base2new", coop)[0]["hm"] == pytest.approx(71.66, abs=0.005)
 

@@ -64,6 +64,12 @@ def test_a_list_that_is_both_val_and_test_is_pooled_once():
     assert sum(map(len, federation(DatasetBase(items(300, 0), val=both, test=both)).train.values())) == 240
 
 
+def test_test_images_never_pass_for_validation():
+    both = items(100, 2)
+    with pytest.raises(UserError, match="val images of things are its test images"):
+        federation(DatasetBase(items(300, 0), val=both, test=both), PROTOCOL="official", TEST__SPLIT="val")
+
+
 @pytest.mark.parametrize("partition", ["", "dirichlet"])
 def test_the_official_protocol_keeps_the_split(partition):
     whole = federation(centralised=True, PROTOCOL="official")

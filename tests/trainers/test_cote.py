@@ -6,7 +6,6 @@ from torch.nn import functional as F
 
 from fed import ADAPTER_REGISTRY, Datum, Deployed, Prompt, Stream, UserError
 from fed._config import resolve
-from fed.clip import _text
 from fed.clip._features import ImageFeatures
 from fed.data._images import Picture
 from fed.testtime._hook import Hook, clip_prompt
@@ -101,7 +100,7 @@ def plain_cote(model, stream, route, tau, low_loss):
 @pytest.mark.parametrize("low_loss", ["paper", "tpt"])
 @pytest.mark.parametrize(("route", "stability"), [("global", 0), ("local", 2)])
 def test_cote_equals_a_plain_loop_over_images(model, stream, monkeypatch, route, stability, low_loss):
-    monkeypatch.setitem(_text._PROMPTS_AT_ONCE, "cpu", 5 * len(CLASSES))
+    model = replace(model, _chunk=5)
     monkeypatch.setattr(cote, "_IMAGES_AT_ONCE", 7)
     tau = between(confidence(model, stream))
     probabilities, readings = adapt(model, stream, TAU=tau, LAMBDA=stability, LOW_LOSS=low_loss, TIE=route)

@@ -76,7 +76,7 @@ class COTE(Adapter):
         with progress("Low-confidence images", "image", total=len(low), delay=2) as bar:
             for images in low.split(_IMAGES_AT_ONCE):
                 kept = self._select_views(clip, start, stream.views(images))
-                size = clip.text._contexts_at_once(len(start.texts))
+                size = model.contexts_at_once(start)
                 for views, plain in zip(kept.split(size), stream.features[images].split(size), strict=True):
                     loss = partial(_tpt_loss if self.options.LOW_LOSS == "tpt" else _low_loss, clip, views)
                     tuned = sgd_step(copies(start, len(views)), loss, lr)

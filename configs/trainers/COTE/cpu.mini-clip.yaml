@@ -4,3 +4,7 @@ OPTIM:
   LR: 0.1
 FED:
   FINETUNE_LR: 0.05
+TTA:
+  COTE:
+    HIGH_LR: 0.01
+    LOW_LR: 0.0001

@@ -20,4 +20,4 @@ TRAINER:
   COOP:
     N_CTX: 4
   FEDMAPLE:
-    MAX_ROUNDS: 10  # it cannot use the feature cache
+    MAX_ROUNDS: 5  # it cannot use the feature cache

@@ -1,0 +1,47 @@
+"""Keys that the user set and the run does not read. They are allowed, so that one YAML can serve several runs."""
+
+from collections.abc import Iterable, Sequence
+
+from yacs.config import CfgNode
+
+from fed._keys import all_options, method_node
+from fed._method import Method
+from fed._registry import ADAPTER_REGISTRY
+from fed._yaml import flatten
+from fed.evaluation._protocols import CLIENTS_WITH_OWN_CLASSES
+
+
+def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> list[str]:
+    """A notice for each."""
+    values, options = flatten(cfg), all_options()
+    modes = {method.mode for method in methods if method.trains}
+    adapters = [ADAPTER_REGISTRY.get(row.adapter) for method in methods for row in method.rows if row.adapter]
+    nodes = [*(method.node for method in methods if method.trains), *(adapter._node() for adapter in adapters)]
+    is_brfl, is_dealt = cfg.PROTOCOL == "BRFL", cfg.PROTOCOL == "official" and bool(modes - {"centralised"})
+    follows_named = f"only {cfg.TRAINER.NAME} would use it, and that is not among TRAINER.ROWS"
+    is_named_a_row = any(method.is_named for method in methods)
+    reasons = {  # by the start of a key: whether it is read, and if not, why
+        "FED.NUM_CLIENTS": (is_brfl or is_dealt, "this protocol and mode decide the number of clients"),
+        "FED.ALPHA": (
+            is_brfl or (is_dealt and cfg.FED.PARTITION == "dirichlet"),
+            "it needs PROTOCOL BRFL, or FED.PARTITION dirichlet and a federated trainer",
+        ),
+        "FED.CLASSES_PER_CLIENT": (cfg.PROTOCOL in CLIENTS_WITH_OWN_CLASSES, "this protocol does not deal classes"),
+        "FED.ROUNDS": (modes - {"centralised"}, "centralised training runs for OPTIM.MAX_EPOCH"),
+        "FED.LOCAL_EPOCHS": (modes - {"centralised"}, "centralised training runs for OPTIM.MAX_EPOCH"),
+        "FED.FRACTION": ("federated" in modes, "no row is federated"),
+        "OPTIM.MAX_EPOCH": ("centralised" in modes, "clients train for FED.ROUNDS of FED.LOCAL_EPOCHS"),
+        "FED.FINETUNE_": (is_named_a_row, follows_named),
+        "TTA.METHODS": (is_named_a_row, follows_named),
+        "TTA.VIEWS": (adapters, "no adapter runs"),
+        "BRFL.": (is_brfl, "the protocol is not BRFL"),
+    }
+    notices = []
+    for key in chosen:
+        if values[key] == options[key].default:
+            continue
+        why = [reason for start, (is_read, reason) in reasons.items() if key.startswith(start) and not is_read]
+        if method_node(key) not in ("", *nodes):
+            why.append(f"the methods of this run read {', '.join(nodes) or 'no keys of their own'}")
+        notices += [f"Not used: {key}, since {reason}." for reason in why]
+    return notices
