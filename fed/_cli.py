@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import io
 import json
 import sys
 from collections.abc import Sequence
@@ -37,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = {"train": _train, "list": _list, "data": data, "bench": _bench}
     summaries = "\n".join(f"  {name:7}{command.__doc__}" for name, command in commands.items())
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot spell must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     with ending_cleanly():
         if not arguments or arguments[0] in ("-h", "--help"):
             print(f"usage: fedprompt COMMAND [--help]\n\n{summaries}")

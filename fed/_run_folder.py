@@ -99,11 +99,11 @@ def obstacle(source: Path, settings: Values, method: Method) -> str:
     if stored_settings(source) is None:
         raise UserError(f"--model-dir {source} is no run folder; give the folder that holds {RECORD}")
     record = read_json(source / RECORD)
-    if record["methods"].get(method.name) != method.node or not method.is_trained(source):
-        return f"holds no finished {method.name}"
     others = {method_node(key) for key in record["settings"] | settings} - {method.node, ""}
-    changes = _differences(record["settings"], settings, (*_AFTER_TRAINING, *(f"{other}." for other in others)))
-    return changes and f"was trained with other settings ({changes})"
+    if changes := _differences(record["settings"], settings, (*_AFTER_TRAINING, *(f"{other}." for other in others))):
+        return f"was trained with other settings ({changes})"
+    is_there = record["methods"].get(method.name) == method.node and method.is_trained(source)
+    return "" if is_there else f"holds no finished {method.name}"
 
 
 def adopt(source: Path, folder: Path, method: Method, settings: Values) -> None:

@@ -1,8 +1,10 @@
 """The scripts, the smaller commands and the wheel."""
 
+import io
 import json
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -86,6 +88,20 @@ def test_a_terminal_gets_bars_with_the_time_left_and_the_log_gets_none(train, tm
     os.close(screen)
     assert "| 2/3 [00:00<00:00" in shown
     assert "%|" not in (tmp_path / "run/log.txt").read_text()
+
+
+def test_a_name_that_the_terminal_cannot_spell_is_escaped(backbone, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii"))
+    support.train(support.write_images(tmp_path / "猫"), backbone, tmp_path / "run", trainer="ZeroshotCLIP")
+    assert rb"\u732b, backbone tiny" in shown.getvalue()
+
+
+def test_the_manuals_trainer_and_adapter_run(train, registering):
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL):
+        exec(example, {"__name__": "mine"})
+    results = train("run", "TTA.METHODS", "Mean", "TRAINER.SHIFTED.N_CTX", 2, trainer="Shifted")
+    assert results["methods"]["Mean"] == results["methods"]["Shifted"]  # with no fine-tuning, both prompts are one
+    assert results["bytes_uploaded"] == {"Shifted": 3 * 3 * 2 * 16 * 4}
 
 
 def test_a_wheel_holds_every_file_and_nothing_but_fed(tmp_path):

@@ -99,7 +99,10 @@ def classes_of(dataset: Any, title: str, template: str = "") -> Classes:
 
 def val_is_test(dataset: Any) -> bool:
     """As in ImageNet, where the two are one list."""
-    return bool(dataset.val) and dataset.val == dataset.test
+    if not dataset.val or dataset.val != dataset.test:
+        return False
+    pairs = zip(dataset.val, dataset.test, strict=True)  # which are equal whatever their pixels
+    return all(getattr(one, "pixels", None) is getattr(other, "pixels", None) for one, other in pairs)
 
 
 def _content(examples: Sequence[Example]) -> list[tuple[str, int]]:
