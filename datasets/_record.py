@@ -2,7 +2,7 @@
 
 import logging
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from yacs.config import CfgNode
 
@@ -27,6 +27,12 @@ class Record(StoredDataset):
 
     def _read(self) -> Splits:
         raise NotImplementedError
+
+    @classmethod
+    def _at(cls, root: Path) -> Self:
+        dataset = cls.__new__(cls)
+        dataset._load(root)
+        return dataset
 
     def _load(self, root: Path) -> None:
         self._home = root.absolute() / self.folder
@@ -61,9 +67,8 @@ class Record(StoredDataset):
         home = root / cls.folder
         if not home.is_dir() or all(path.name.startswith(".") for path in home.iterdir()):
             return "absent", "can be downloaded" if cls.downloadable else "must be fetched by hand"
-        dataset = cls.__new__(cls)
         try:
-            dataset._load(root)
+            dataset = cls._at(root)
         except UserError as error:
             return "incomplete", str(error)
         summary = f"{len({item.label for item in dataset.train_x})} classes, {len(dataset.test):,} test images"

@@ -50,7 +50,7 @@ class ImageNet(_Family):
     def _read(self) -> Splits:
         train, val = self._images / "train", self._images / "val"
         classes = self._classes(train)
-        if unmatched := sorted(set(classes) ^ set(subfolders(val))):
+        if unmatched := sorted(set(classes) ^ set(self._classes(val))):
             raise UserError(
                 f"only one of {train} and {val} has the class folder {unmatched[0]}; "
                 "sort the images of both into one folder for each class"

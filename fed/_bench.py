@@ -20,6 +20,7 @@ from fed._seeding import seeded_torch
 from fed._yaml import nest, node
 from fed.clip._backbone import Backbone
 from fed.clip._batch import Batch
+from fed.clip._features import _finished
 from fed.clip._text import Prompt
 from fed.clip._weights import _quiet_libraries
 from fed.federation._model import Model
@@ -81,8 +82,8 @@ def bench_step(trainer: str, architecture: str = _ARCHITECTURE) -> dict[str, Any
         pixels = torch.randn(_STEP_IMAGES, 3, *clip.image._size).to(clip.device)
     if not model.parameters:
         raise UserError(f"{trainer} has nothing to train; name another with --trainer")
-    parts = clip.image._frozen(pixels, blocks=True)  # cached on both sides
-    batch = Batch.of(pixels=pixels, features=F.normalize(parts["features"]), blocks=parts["blocks"])
+    parts = clip.image._frozen(pixels, model.trainer.needs)  # cached on both sides
+    batch = Batch.of(pixels=pixels, **{part: _finished(part, rows) for part, rows in parts.items()})
     labels, initial = torch.arange(_STEP_IMAGES, device=clip.device), deepcopy(model.trainer.state_dict())
 
     def step(shares_prefix: bool) -> tuple[Tensor, Tensor]:

@@ -12,13 +12,16 @@ from typing import NoReturn
 from tabulate import tabulate
 
 from fed._bench import bench_step, bench_text
-from fed._config import presets, resolve
+from fed._config import pairs, presets, resolve
 from fed._data_command import data
 from fed._errors import UserError, unknown
 from fed._experiment import Experiment
 from fed._log import ending_cleanly
 from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
-from fed._yaml import Values, read_yaml, shipped
+from fed._yaml import Values, load_yaml, read_yaml, shipped
+from fed.benchmark._command import benchmark
+from fed.data._partitions import PARTITIONS
+from fed.report._command import report
 
 _FLAG_KEYS = {
     "--root": "DATASET.ROOT",
@@ -35,8 +38,15 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    commands = {"train": _train, "list": _list, "data": data, "bench": _bench}
-    summaries = "\n".join(f"  {name:7}{command.__doc__}" for name, command in commands.items())
+    commands = {
+        "train": _train,
+        "benchmark": _benchmark,
+        "report": report,
+        "list": _list,
+        "data": data,
+        "bench": _bench,
+    }
+    summaries = "\n".join(f"  {name:11}{command.__doc__}" for name, command in commands.items())
     arguments = list(sys.argv[1:] if argv is None else argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot spell must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -62,38 +72,47 @@ def _train(parser: _Parser, arguments: list[str]) -> None:
     parser.add_argument("--eval-only", action="store_true", help="refuse to run any training round")
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys; these win over all else")
     args = parser.parse_intermixed_args(arguments)
-    if len(args.overrides) % 2:
-        raise UserError(f"overrides come in KEY VALUE pairs, but {' '.join(args.overrides)!r} is one word short")
 
     chosen: Values = {}
     for file in filter(None, (args.dataset_config_file, args.config_file)):
         chosen |= read_yaml(Path(file).expanduser())
     chosen |= {key: value for key in _FLAG_KEYS.values() if (value := getattr(args, key))}
     chosen |= {"DATASET.NAME": args.dataset} if args.dataset else {}
-    chosen |= dict(zip(args.overrides[::2], args.overrides[1::2], strict=True))
+    chosen |= pairs(args.overrides)
     Experiment(resolve(chosen, args.preset), chosen).run(args.model_dir, args.eval_only)
 
 
+def _benchmark(parser: _Parser, arguments: list[str]) -> None:
+    """Run a grid of datasets, methods and seeds. The same command finishes what is left of it."""
+    benchmark(parser, arguments, lambda of_run: _train(_Parser(), of_run))
+
+
 def _list(parser: _Parser, arguments: list[str]) -> None:
-    """Show the trainers, adapters and datasets, and where the presets lie."""
+    """Show the trainers, adapters, datasets, partitions and benchmarks, and where the presets lie."""
     parser.parse_args(arguments)
     stems = {read_yaml(path)["DATASET.NAME"]: stem for stem, path in shipped("datasets").items()}
     sections = {"Trainers": TRAINER_REGISTRY, "Adapters": ADAPTER_REGISTRY, "Datasets": DATASET_REGISTRY}
     for heading, registry in sections.items():
-        rows = [
-            (stems.get(name, name), (inspect.getdoc(registry.get(name)) or "").partition("\n")[0])
-            for name in registry.registered_names()
-        ]
-        print(tabulate(rows, [heading, ""], disable_numparse=True), end="\n\n")
+        _print(heading, {stems.get(name, name): _summary(registry.get(name)) for name in registry.registered_names()})
     for names, stem in stems.items():
         if "," in names:
             print(f"{stem} stands for {names}.", end="\n\n")
-    files = [
-        (f"{name} {stem}", path)
+    _print("Partitions", {name: _summary(partition) for name, partition in PARTITIONS.items()})
+    _print("Benchmarks", {stem: load_yaml(path)["title"] for stem, path in shipped("benchmarks").items()})
+    files = {
+        f"{name} {stem}": str(path)
         for name in TRAINER_REGISTRY.registered_names()
         for stem, path in presets(TRAINER_REGISTRY.get(name)).items()
-    ]
-    print(tabulate(files, ["Presets", ""], disable_numparse=True))
+    }
+    _print("Presets", files)
+
+
+def _summary(described: object) -> str:
+    return (inspect.getdoc(described) or "").partition("\n")[0]
+
+
+def _print(heading: str, lines: dict[str, str]) -> None:
+    print(tabulate(lines.items(), [heading, ""], disable_numparse=True), end="\n\n")
 
 
 def _bench(parser: _Parser, arguments: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from ast import literal_eval
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,13 @@ def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collecti
         options[key]._check(key, value)
     _check_compound_values(values)
     return changed(CfgNode(), values)
+
+
+def pairs(words: Sequence[str]) -> Values:
+    """The trailing KEY VALUE pairs of a command line."""
+    if len(words) % 2:
+        raise UserError(f"overrides come in KEY VALUE pairs, but {' '.join(words)!r} is one word short")
+    return dict(zip(words[::2], words[1::2], strict=True))
 
 
 def presets(trainer: Any) -> dict[str, Path]:

@@ -1,13 +1,11 @@
 """A run from its config to its results: every check first, then the long work."""
 
 import logging
-import platform
 import secrets
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -17,20 +15,20 @@ from fed import _run_folder
 from fed._datasets import Loader, count_datasets, load_dataset, load_datasets
 from fed._errors import UserError
 from fed._log import Log
-from fed._method import Method, Scores, mode_of, trainer_names
-from fed._notes import notes, unofficial
+from fed._method import Method, check_adapters, mode_of, trainer_names
+from fed._results import Measured, Results, facts_of, scores_of
 from fed._storage import cache_root, read_json, write_json
+from fed._tracking import Tracker, tracking
 from fed._unread import unread
 from fed._yaml import changed, flatten
 from fed.clip._backbone import load_backbone
 from fed.clip._features import ImageFeatures
+from fed.clip._weights import openai_model
 from fed.data._dataset import DatasetBase
-from fed.evaluation._protocols import check_protocol, make_federation, summarise
+from fed.evaluation._protocols import check_protocol, make_federation
 from fed.evaluation._table import closing_lines, table
 
 log = logging.getLogger(__name__)
-
-Results = dict[str, Any]
 
 _WHOLE = {"DATASET.NUM_SHOTS": -1, "DATASET.SUBSAMPLE_CLASSES": "all"}
 
@@ -49,6 +47,7 @@ class Experiment:
         self._seconds: dict[str, float] = {}
         with self._log.listening(), self._timed("set-up"):
             check_protocol(cfg, count_datasets(cfg.DATASET.NAME))
+            check_adapters(cfg)
             self.cfg = cfg = _with_seed(cfg)
             datasets = load_datasets(cfg, cfg.DATASET.NAME, loader)
             targets = load_datasets(changed(cfg, _WHOLE), cfg.DATASET.TARGETS, loader)
@@ -62,6 +61,7 @@ class Experiment:
             _check_methods(cfg, self._methods, datasets)
         self._datasets, self._notices = datasets | targets, unread(cfg, chosen, self._methods)
         self._titles = {"dataset": "+".join(datasets), "backbone": _short(backbone)}
+        self._openai_model = openai_model(backbone)
         self._settings = _run_folder.settings_of(cfg, federation, clip._identity)
         self.folder = _run_folder.locate(cfg.OUTPUT_DIR, self._titles["dataset"], cfg.TRAINER.NAME, self._settings)
 
@@ -93,7 +93,8 @@ class Experiment:
             if not (self.folder / _run_folder.RESULTS).exists():
                 for method in adopted:
                     _run_folder.adopt(source, self.folder, method, self._settings)
-                write_json(self.folder / _run_folder.RESULTS, self._compute())
+                with tracking(self.folder / _run_folder.EVENTS) as tracker:
+                    write_json(self.folder / _run_folder.RESULTS, self._compute(tracker))
             results = read_json(self.folder / _run_folder.RESULTS)
             log.info(f"{table(results)}\nRun folder: {self.folder}")
             log.debug(closing_lines(results))
@@ -119,73 +120,54 @@ class Experiment:
             log.warning(notice)
         log.debug("Settings in force:\n" + "\n".join(f"  {key} {value!r}" for key, value in flatten(self.cfg).items()))
 
-    def _compute(self) -> Results:
+    def _compute(self, tracker: Tracker) -> Results:
         with self._timed("encode", "Encoding the images that the cache lacks"):
             self._encode()
-        rounds, clients, held_out = {}, {}, {}
+        measured = Measured()
         for method in self._methods:
             method.attach(self.folder)
             if method.trains:
                 with self._timed(f"train {method.name}", f"Training {method.name}"):
-                    rounds[method.name] = method.train()
+                    measured.rounds[method.name] = method.train(tracker)
             if method.personalises:
                 with self._timed(f"personalise {method.name}", "Fine-tuning on each client"):
                     method.personalise()
             for row in method.rows:
                 with self._timed(f"score {row.name}", f"Scoring {row.name}"):
-                    clients[row.name], held_out[row.name] = method.score_clients(row), method.score_held_out(row)
+                    measured.clients[row.name] = method.score_clients(row)
+                    measured.held_out[row.name] = method.score_held_out(row)
             method.detach()
-        return self._results(rounds, clients, held_out)
-
-    def _encode(self) -> None:
-        federation, methods = self._federation, self._methods
-        training = [client.train for client in federation.clients.values()]
-        for sets, readers in (
-            (federation.test_sets(), methods),
-            (training, [method for method in methods if method.reads_training_features]),
-        ):
-            parts = {part for method in readers for part in method.trainer.needs}
-            self._features.prepare([example.picture for examples in sets for example in examples], parts)
-
-    def _results(self, rounds: dict[str, list], clients: dict[str, Scores], held_out: dict[str, Scores]) -> Results:
-        cfg, federation = self.cfg, self._federation
-        methods: dict[str, Any] = {}
-        by_dataset: dict[str, Any] = {}
-        for row in clients:
-            scored = [(federation.clients[name].dataset, scores) for name, scores in clients[row].items()]
-            accuracies = [
-                (dataset, column, score["accuracy"])
-                for dataset, scores in (*scored, *held_out[row].items())
-                for column, score in scores.items()
-            ]
-            methods[row], of_datasets = summarise(cfg.PROTOCOL, accuracies)
-            for dataset, columns in of_datasets.items():
-                by_dataset.setdefault(dataset, {})[row] = columns
+        scores = scores_of(self.cfg, self._federation, measured)
+        tracker.scores(scores["methods"], self.cfg.TEST.SPLIT)
         return {
-            "seed": cfg.SEED,
-            "methods": methods,
-            "datasets": by_dataset,
-            "headline": cfg.TRAINER.NAME if cfg.TRAINER.NAME in methods else list(methods)[-1],
+            **scores,
             **self._titles,
-            "protocol": cfg.PROTOCOL,
-            "split": cfg.TEST.SPLIT,
-            "official_split": cfg.PROTOCOL != "BRFL" and not unofficial(self._datasets),
-            "num_clients": len(federation.clients),
-            "notes": notes(cfg, self._methods, self._datasets),
-            "bytes_uploaded": {
-                method.name: sum(one["bytes"] for one in rounds[method.name]) if method.mode == "federated" else 0
-                for method in self._methods
-                if method.trains
-            },
+            "openai_model": self._openai_model,
             "images_encoded": self._features.computed,
             "timings": self._seconds,
             "device": str(self._clip.device),
-            "versions": _versions(),
-            "training_images": {name: len(client.train) for name, client in federation.clients.items()},
-            "clients": clients,
-            "held_out": held_out,
-            "rounds": rounds,
+            **facts_of(self.cfg, self._federation, self._methods, self._datasets, measured),
+            **vars(measured),
         }
+
+    def _encode(self) -> None:
+        clients, methods = self._federation.clients.values(), self._methods
+        watching = [method for method in methods if method.trains and self.cfg.FED.VALIDATE_EVERY]
+        wanted = [
+            (
+                [example.picture for examples in sets for example in examples],
+                {part for method in readers for part in method.trainer.needs},
+            )
+            for sets, readers in (
+                (self._federation.test_sets(), methods),
+                ([client.train for client in clients], [one for one in methods if one.reads_training_features]),
+                ([client.val for client in clients], watching),
+            )
+        ]
+        with_patches = [picture for pictures, parts in wanted if "patches" in parts for picture in pictures]
+        self._features.budget_patches(with_patches, self.cfg.DATALOADER.PATCH_CACHE_GB)
+        for pictures, parts in wanted:
+            self._features.prepare(pictures, parts)
 
     @contextmanager
     def _timed(self, stage: str, message: str = "") -> Iterator[None]:
@@ -218,9 +200,3 @@ def _check_methods(cfg: CfgNode, methods: list[Method], datasets: dict[str, Any]
 
 def _short(backbone: str) -> str:
     return Path(backbone).resolve().name if Path(backbone).exists() else backbone
-
-
-def _versions() -> dict[str, str]:
-    wanted = {"fedprompt", "torch", "torchvision", "open-clip-torch", "numpy", "pillow"}
-    installed = {name: found.version for name in sorted(wanted) for found in metadata.distributions(name=name)}
-    return {"python": platform.python_version(), **installed}

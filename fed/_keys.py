@@ -3,6 +3,7 @@
 from fed._options import Option
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._yaml import Values
+from fed.data._partitions import PARTITIONS
 
 _ENGINE = {
     "OUTPUT_DIR": Option("./output"),
@@ -17,6 +18,7 @@ _ENGINE = {
     "DATASET.TEMPLATE": Option(""),
     "DATALOADER.NUM_WORKERS": Option(4, at_least=0),
     "DATALOADER.CHUNK": Option(0, at_least=0),
+    "DATALOADER.PATCH_CACHE_GB": Option(-1.0, at_least=0),
     "DATALOADER.TRAIN_X.BATCH_SIZE": Option(32, at_least=1),
     "DATALOADER.TRAIN_X.DROP_LAST": Option(True),
     "INPUT.TRANSFORMS": Option(()),
@@ -36,12 +38,15 @@ _ENGINE = {
     "FED.MODE": Option("", choices=("", "centralised", "local", "federated")),
     "FED.NUM_CLIENTS": Option(20, at_least=1),
     "FED.CLASSES_PER_CLIENT": Option(20, at_least=2),
-    "FED.PARTITION": Option("", choices=("", "iid", "dirichlet")),
+    "FED.PARTITION": Option("", choices=("", *PARTITIONS)),
+    "FED.CLIENTS_PER_DOMAIN": Option(1, at_least=1),
     "FED.ALPHA": Option(0.01, above=0),
     "FED.ROUNDS": Option(100, at_least=1),
     "FED.LOCAL_EPOCHS": Option(1, at_least=1),
     "FED.FRACTION": Option(1.0, above=0, at_most=1),
     "FED.WEIGHTS": Option("size", choices=("size", "equal")),
+    "FED.PROX_MU": Option(0.0, at_least=0),
+    "FED.VALIDATE_EVERY": Option(0, at_least=0),
     "FED.FINETUNE_EPOCHS": Option(0, at_least=0),
     "FED.FINETUNE_LR": Option(-1.0, at_least=0),
     "FED.CHECKPOINT_SECONDS": Option(60.0, at_least=0),
@@ -67,6 +72,8 @@ OPERATIONAL = (
     "DATASET.ROOT",
     "DATALOADER.NUM_WORKERS",
     "DATALOADER.CHUNK",
+    "DATALOADER.PATCH_CACHE_GB",
+    "FED.VALIDATE_EVERY",
     "FED.CHECKPOINT_SECONDS",
     "FED.CLIENT_MEMORY_GB",
 )

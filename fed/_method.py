@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 
 from PIL.Image import Resampling
 from yacs.config import CfgNode
@@ -11,6 +12,7 @@ from fed._progress import progress
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._seeding import seeded_torch
 from fed._storage import read_json, write_json
+from fed._tracking import Tracker
 from fed._yaml import names, node
 from fed.clip._backbone import Backbone
 from fed.clip._features import ImageFeatures
@@ -45,6 +47,14 @@ def mode_of(cfg: CfgNode, name: str) -> str:
     return cfg.FED.MODE or _usual_mode(cfg, name)
 
 
+def check_adapters(cfg: CfgNode) -> None:
+    """Refuse a trainer that the adapters cannot follow, before any data or weights are read."""
+    name, adapters = cfg.TRAINER.NAME, names(cfg.TTA.METHODS)
+    kind = TRAINER_REGISTRY.get(name)
+    if adapters and name in trainer_names(cfg) and not kind._has_prompt(node(cfg, kind._node())):
+        raise _no_prompt(name, ", ".join(adapters))
+
+
 class Method:
     """Making one checks the trainer against the data and the adapters, and writes nothing to the run folder."""
 
@@ -61,8 +71,11 @@ class Method:
         self.mode = mode_of(cfg, name) if self.trains else "centralised"
         self.name = _row_name(kind.trains_as or name, self.mode, _usual_mode(cfg, name)) if self.trains else name
         self._model = Model(self.trainer, self.mode, cfg.DATALOADER.CHUNK)
-        self._common = Common(self._model, features, _optimisation(cfg), cfg.SEED, _augmentation(cfg, clip))
-        self._server = FedAvg(self._model.initial_shared, by_size=cfg.FED.WEIGHTS == "size")
+        is_federated, shared, by_size = self.mode == "federated", self._model.initial_shared, cfg.FED.WEIGHTS == "size"
+        self.prox_mu = cfg.FED.PROX_MU if is_federated else 0.0
+        augmentation = _augmentation(cfg, clip)
+        self._common = Common(self._model, features, _optimisation(cfg), cfg.SEED, augmentation, self.prox_mu)
+        self._server = self.trainer._server(shared, by_size, cfg.SEED) if is_federated else FedAvg(shared, by_size)
         self.reads_training_features = self.trains and not self._common.augmentation
         self.lr = cfg.OPTIM.LR if options.LR < 0 else options.LR
         self.usual_rounds = cfg.OPTIM.MAX_EPOCH if self.mode == "centralised" else cfg.FED.ROUNDS
@@ -95,12 +108,17 @@ class Method:
     def is_trained(self, run_folder: Path) -> bool:
         return not self.trains or rounds_done(run_folder / self.name / CHECKPOINT) == self.rounds
 
-    def train(self) -> list[Round]:
+    def train(self, tracker: Tracker) -> list[Round]:
+        def watch(record: Round) -> Round:
+            record = record | self._validation(record["round"])
+            tracker.round(self.name, record)
+            return record
+
         backend = InProcess(self._clients)
         if self.mode == "centralised":
             classes, pooled = self._federation.pooled()
             backend = InProcess({"all": Client("all", pooled, classes, self._common, self._folder / "clients" / "all")})
-        return run_rounds(self._server, backend, self._schedule(), self._folder / CHECKPOINT)
+        return run_rounds(self._server, backend, self._schedule(), self._folder / CHECKPOINT, watch)
 
     def personalise(self) -> None:
         fed = self._cfg.FED
@@ -118,13 +136,20 @@ class Method:
             scores: Scores = {}
             for test in progress(row.name, "test set", federation.held_out):
                 clients = [self._clients[name] for name in federation.clients_of(test.dataset)]
-                score = score_held_out(self._evaluator, row, self._server.shared, clients, test)
+                score = score_held_out(self._evaluator, row, self._server, clients, test)
                 scores.setdefault(test.dataset, {})[test.column] = score
             write_json(file, {"datasets": scores})
         return read_json(file)["datasets"]
 
+    def _validation(self, round_number: int) -> dict[str, float]:
+        every = self._cfg.FED.VALIDATE_EVERY
+        if not every or (round_number % every and round_number != self.rounds):
+            return {}
+        accuracies = [reply.values["accuracy"] for reply in self._ask("validate", "").values() if reply.values]
+        return {"val_accuracy": fmean(accuracies)} if accuracies else {}
+
     def _ask(self, verb: str, label: str, **values: object) -> dict[str, Message]:
-        messages = {client: Message(self._server.send(client), values) for client in self._clients}
+        messages = {client: Message(self._server.deploy(client), values) for client in self._clients}
         return InProcess(self._clients).call(verb, messages, label)
 
     def _schedule(self) -> Schedule:
@@ -135,6 +160,7 @@ class Method:
             1 if self.mode == "centralised" else cfg.FED.LOCAL_EPOCHS,
             cfg.FED.FRACTION if self.mode == "federated" else 1.0,
             cfg.FED.CHECKPOINT_SECONDS,
+            self.trainer._all_start,
         )
 
     def _clients_in_memory(self) -> float:
@@ -153,11 +179,15 @@ class Method:
             model.logits(state, classes, batch)
             if adapters:
                 if model.prompt(state, classes) is None:
-                    raise UserError(
-                        f"{self.name} has no single prompt for {adapters} to start from; "
-                        "set TTA.METHODS to '', or use a trainer that has one"
-                    )
+                    raise _no_prompt(self.name, adapters)
                 clip.text.encode(clip_prompt(clip, classes.template, classes.names))
+
+
+def _no_prompt(trainer: str, adapters: str) -> UserError:
+    return UserError(
+        f"{trainer} has no single prompt for {adapters} to start from; "
+        "set TTA.METHODS to '', or use a trainer that has one"
+    )
 
 
 def _usual_mode(cfg: CfgNode, name: str) -> str:

@@ -14,6 +14,8 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
     for method in trained:
         if method.mode == "local":
             lines.append(f"{method.name}: each client trained alone.")
+        if method.prox_mu:
+            lines.append(f"{method.name} trained with FedProx, at μ = {method.prox_mu:g}.")
         if method.rounds != method.usual_rounds:
             lines.append(f"{method.name} trained for {method.rounds} rounds, not {method.usual_rounds}.")
     lines += [f"{method.name}: {note}" for method in methods for note in method.trainer.notes]

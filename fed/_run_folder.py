@@ -18,44 +18,38 @@ from fed._keys import OPERATIONAL, all_options, method_node
 from fed._method import Method, trainer_names
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._seeding import digest
+from fed._stages import of_fine_tuning, of_training
 from fed._storage import FORMAT, build_folder, read_json, write_bytes, write_json
 from fed._yaml import Values, flatten, names
 from fed.evaluation._federation import Federation
 
 RECORD, CONFIG, RESULTS, LOG = "run.json", "config.yaml", "results.json", "log.txt"
+EVENTS = "tensorboard"
 
-# The settings that training does not read.
-_AFTER_TRAINING = (
-    "FED.FINETUNE_",
-    "TTA.",
-    "BRFL.",
-    "TEST.",
-    "TRAINER.NAME",
-    "TRAINER.ROWS",
-    "DATASET.TARGETS",
-    "test images",
-)
 _HASHES = ("images", "test images", "backbone")
 
 
 def settings_of(cfg: CfgNode, federation: Federation, backbone: str) -> Values:
-    """All that the results depend on. Data and weights are known by their content, so either may move.
+    """All that the results depend on. Data and weights are known by their content, so either may move."""
+    settings = {key: value for key, value in keys_of(cfg).items() if key != "MODEL.BACKBONE.NAME"}
+    settings |= {key: without_paths(settings[key]) for key in ("DATASET.NAME", "DATASET.TARGETS") if key in settings}
+    hashes = federation.training_identity(), federation.test_identity(), backbone
+    return json.loads(json.dumps(settings)) | dict(zip(_HASHES, hashes, strict=True))
 
-    Keys at their defaults are left out, so that a key added by a later release leaves a folder as it was.
+
+def keys_of(cfg: CfgNode) -> Values:
+    """The keys that the results depend on.
+
+    Those at their defaults are left out, so that a key added by a later release leaves a folder as it was.
     """
     used = [TRAINER_REGISTRY.get(name) for name in trainer_names(cfg)]
     used += [ADAPTER_REGISTRY.get(name) for name in names(cfg.TTA.METHODS)]
     nodes, options = {"", *(kind._node() for kind in used)}, all_options()
-    settings = {
+    return {
         key: value
         for key, value in flatten(cfg).items()
-        if value != options[key].default
-        and key not in (*OPERATIONAL, "MODEL.BACKBONE.NAME")
-        and method_node(key) in nodes
+        if value != options[key].default and key not in OPERATIONAL and method_node(key) in nodes
     }
-    settings |= {key: without_paths(settings[key]) for key in ("DATASET.NAME", "DATASET.TARGETS") if key in settings}
-    hashes = federation.training_identity(), federation.test_identity(), backbone
-    return json.loads(json.dumps(settings)) | dict(zip(_HASHES, hashes, strict=True))
 
 
 def locate(output_dir: str, dataset: str, trainer: str, settings: Values) -> Path:
@@ -86,7 +80,7 @@ def claim(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any]
             if name := _foreign_file(folder, hosted):
                 raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")
             write_json(folder / RECORD, {"settings": settings, **about})
-        elif changes := _differences(stored, settings):
+        elif changes := differences(stored, settings):
             raise UserError(f"{folder} holds a run with other settings ({changes}); set another OUTPUT_DIR")
         if not (folder / CONFIG).exists():
             tree = {"format": FORMAT, **json.loads(json.dumps(cfg))}
@@ -99,8 +93,7 @@ def obstacle(source: Path, settings: Values, method: Method) -> str:
     if stored_settings(source) is None:
         raise UserError(f"--model-dir {source} is no run folder; give the folder that holds {RECORD}")
     record = read_json(source / RECORD)
-    others = {method_node(key) for key in record["settings"] | settings} - {method.node, ""}
-    if changes := _differences(record["settings"], settings, (*_AFTER_TRAINING, *(f"{other}." for other in others))):
+    if changes := differences(of_training(record["settings"], method.node), of_training(settings, method.node)):
         return f"was trained with other settings ({changes})"
     is_there = record["methods"].get(method.name) == method.node and method.is_trained(source)
     return "" if is_there else f"holds no finished {method.name}"
@@ -110,8 +103,7 @@ def adopt(source: Path, folder: Path, method: Method, settings: Values) -> None:
     """Copy a method's training from an earlier run, and its fine-tuning too if that had the same settings."""
     if method.is_trained(folder):
         return
-    stored = stored_settings(source) or {}
-    tuned_alike = all(stored.get(key) == settings.get(key) for key in stored | settings if "FED.FINETUNE_" in key)
+    tuned_alike = of_fine_tuning(stored_settings(source) or {}) == of_fine_tuning(settings)
     left = shutil.ignore_patterns(".*", "scores-*", *(() if tuned_alike else ("personalised.*",)))
     shutil.rmtree(folder / method.name, ignore_errors=True)  # the first rounds, at most, of the same training
     copy = partial(shutil.copytree, source / method.name, ignore=left, dirs_exist_ok=True)
@@ -126,13 +118,13 @@ def _foreign_file(folder: Path, hosted: bool) -> str:
     return next((name for name in signs if (folder / name).exists()), "")
 
 
-def _differences(there: Values, here: Values, ignored: tuple[str, ...] = ()) -> str:
+def differences(there: Values, here: Values) -> str:
     """A changed key may well change which images are used, so the hashes are mentioned only when no key is."""
     options, keys, hashes = all_options(), [], []
     for key in sorted(there | here):
         default = options[key].default if key in options else None
         old, new = there.get(key, default), here.get(key, default)
-        if old == new or key.startswith(ignored):
+        if old == new:
             continue
         if key in _HASHES:
             hashes.append(f"not the same {key}")

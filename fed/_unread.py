@@ -17,19 +17,25 @@ def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> li
     modes = {method.mode for method in methods if method.trains}
     adapters = [ADAPTER_REGISTRY.get(row.adapter) for method in methods for row in method.rows if row.adapter]
     nodes = [*(method.node for method in methods if method.trains), *(adapter._node() for adapter in adapters)]
-    is_brfl, is_dealt = cfg.PROTOCOL == "BRFL", cfg.PROTOCOL == "official" and bool(modes - {"centralised"})
+    is_brfl, by_domain = cfg.PROTOCOL == "BRFL", cfg.FED.PARTITION == "domain"
+    is_dealt = cfg.PROTOCOL == "official" and bool(cfg.FED.PARTITION or modes - {"centralised"})
     follows_named = f"only {cfg.TRAINER.NAME} would use it, and that is not among TRAINER.ROWS"
     is_named_a_row = any(method.is_named for method in methods)
     reasons = {  # by the start of a key: whether it is read, and if not, why
-        "FED.NUM_CLIENTS": (is_brfl or is_dealt, "this protocol and mode decide the number of clients"),
+        "FED.NUM_CLIENTS": (
+            is_brfl or (is_dealt and not by_domain),
+            "this protocol, partition and mode decide the number of clients",
+        ),
+        "FED.CLIENTS_PER_DOMAIN": (by_domain, "FED.PARTITION is not domain"),
         "FED.ALPHA": (
-            is_brfl or (is_dealt and cfg.FED.PARTITION == "dirichlet"),
-            "it needs PROTOCOL BRFL, or FED.PARTITION dirichlet and a federated trainer",
+            is_brfl or cfg.FED.PARTITION == "dirichlet" or (by_domain and cfg.FED.CLIENTS_PER_DOMAIN > 1),
+            "it needs PROTOCOL BRFL, FED.PARTITION dirichlet or several clients in a domain",
         ),
         "FED.CLASSES_PER_CLIENT": (cfg.PROTOCOL in CLIENTS_WITH_OWN_CLASSES, "this protocol does not deal classes"),
         "FED.ROUNDS": (modes - {"centralised"}, "centralised training runs for OPTIM.MAX_EPOCH"),
         "FED.LOCAL_EPOCHS": (modes - {"centralised"}, "centralised training runs for OPTIM.MAX_EPOCH"),
         "FED.FRACTION": ("federated" in modes, "no row is federated"),
+        "FED.PROX_MU": ("federated" in modes, "no row is federated"),
         "OPTIM.MAX_EPOCH": ("centralised" in modes, "clients train for FED.ROUNDS of FED.LOCAL_EPOCHS"),
         "FED.FINETUNE_": (is_named_a_row, follows_named),
         "TTA.METHODS": (is_named_a_row, follows_named),

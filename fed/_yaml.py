@@ -39,14 +39,17 @@ def nest(values: Mapping[str, Any]) -> CfgNode:
     return cfg
 
 
-def read_yaml(path: Path) -> Values:
+def load_yaml(path: Path) -> Any:
     try:
-        tree = yaml.safe_load(path.read_bytes()) or {}
+        return yaml.safe_load(path.read_bytes()) or {}
     except OSError as error:
         raise UserError(f"cannot read the config file {path} ({error.strerror}); check its path") from error
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML; mend it at: {' '.join(str(error).split())}") from error
-    if not isinstance(tree, dict):
+
+
+def read_yaml(path: Path) -> Values:
+    if not isinstance(tree := load_yaml(path), dict):
         raise UserError(f"{path} holds no config keys; write it as `KEY: value` lines")
     tree.pop("format", None)  # of a run's own config.yaml
     return {key: value for key, value in flatten(tree).items() if value is not None}

@@ -11,10 +11,13 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from fed import TRAINER_REGISTRY, Backbone, Batch
+from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, Backbone, Batch
 from fed._cli import main
+from fed._config import resolve
 from fed._storage import read_tensors
 from fed._yaml import nest, node
+from fed.clip._features import _finished
+from fed.testtime._hook import Hook
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
@@ -86,10 +89,17 @@ def make_trainer(clip, name, classnames=CLASSES, **options):
     return kind(clip, node(nest(values), kind._node()), classnames)
 
 
+def make_hook(name, **options):
+    """A registered adapter with its default options, bar those given."""
+    kind, chosen = ADAPTER_REGISTRY.get(name), {"TRAINER.NAME": "COTE", "DATASET.NAME": "ImageFolder"}
+    cfg = resolve(chosen | {f"{kind._node()}.{key}": value for key, value in options.items()})
+    return Hook(kind, node(cfg, kind._node()))
+
+
 def random_batch(clip, images=7):
     pixels = torch.randn(images, 3, *clip.image._size, generator=torch.Generator().manual_seed(1))
-    parts = clip.image._frozen(pixels, blocks=True)
-    return Batch.of(pixels=pixels, features=torch.nn.functional.normalize(parts["features"]), blocks=parts["blocks"])
+    parts = clip.image._frozen(pixels, ["blocks", "patches"])
+    return Batch.of(pixels=pixels, **{part: _finished(part, rows) for part, rows in parts.items()})
 
 
 def stir(trainer):

@@ -57,6 +57,7 @@ def test_list_shows_everything_registered_with_a_line_on_it(capsys):
     lines = [line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines()]
     described = {line[0] for line in lines if len(line) == 2}
     assert {*TRAINER_REGISTRY.registered_names(), *ADAPTER_REGISTRY.registered_names(), "dtd", "all"} <= described
+    assert {"iid", "dirichlet", "pathological", "domain", "cote_table1"} <= described
 
 
 @pytest.mark.parametrize(

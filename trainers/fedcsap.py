@@ -6,6 +6,7 @@ The paper gives the structure and no sizes. docs/fedcsap.md gives the reason for
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from yacs.config import CfgNode
 
 from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, UserError
 
@@ -69,6 +70,10 @@ class FedCSAP(FedTPG):
 
     def prompt(self, classes: Classes) -> Prompt | None:
         return None if self.options.VISUAL_TOKENS else self._text_prompt(classes)
+
+    @classmethod
+    def _has_prompt(cls, options: CfgNode) -> bool:
+        return not options.VISUAL_TOKENS
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
         return self._logits(batch, self._image_prompts(classes, batch))

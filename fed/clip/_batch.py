@@ -35,6 +35,11 @@ class Batch:
         return self._fetch("blocks", self._rows)
 
     @cached_property
+    def patches(self) -> Tensor:
+        """[N, P, E], of unit length: the last block's patch tokens, projected as the final feature is."""
+        return self._fetch("patches", self._rows)
+
+    @cached_property
     def pixels(self) -> Tensor:
         """[N, 3, H, W], preprocessed for the backbone."""
         return self._fetch("pixels", self._rows)

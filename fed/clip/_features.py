@@ -1,5 +1,7 @@
 """Image features: each is computed once, and then read from the cache by every method, round and seed."""
 
+import logging
+import shutil
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +17,10 @@ from fed.clip._backbone import Backbone
 from fed.clip._batch import Batch
 from fed.clip._store import Store
 
+log = logging.getLogger(__name__)
+
 _SHARD_ROWS = 512
+_SHARE_OF_FREE_DISK = 0.8
 _BATCH = {"cpu": 16, "cuda": 256}  # on a CPU, larger batches fall out of its caches and run slower
 
 
@@ -30,8 +35,8 @@ class Encodable(Protocol):
 
 class ImageFeatures:
     def __init__(self, clip: Backbone, cache: Path, workers: int = 1, seed: int = 0) -> None:
-        self._clip = clip
-        self._stores = {part: Store(cache / part / clip._identity) for part in ("features", "blocks")}
+        self._clip, self._cache = clip, cache
+        self._stores = {part: Store(cache / part / clip._identity) for part in ("features", "blocks", "patches")}
         # Views outnumber all else, and only runs with this seed need their keys in memory.
         self._stores["views"] = Store(cache / "views" / clip._identity / f"seed{seed}")
         self._workers = max(workers, 1)
@@ -39,6 +44,8 @@ class ImageFeatures:
 
     def __call__(self, images: Sequence[Encodable], part: str = "features") -> Tensor:
         """Unit features, or the part named, on the backbone's device."""
+        if part not in self._stores:
+            return _finished(part, torch.cat([one[part] for one in self._encode(images, [part])]))
         keys = [image.key for image in images]
         rows: dict[str, Tensor] = {}
         while wanted := [image for image, key in zip(images, keys, strict=True) if key not in rows]:
@@ -53,18 +60,41 @@ class ImageFeatures:
         def fetch(part: str, rows: Tensor) -> Tensor:
             if part == "pixels":
                 return self._pixels([images[row] for row in rows.tolist()])
+            if part == "patches" and cached:  # too large to hold on to
+                return self([images[row] for row in rows.tolist()], part)
             if part not in held and cached:
                 held[part] = self(images, part)
             elif part not in held:
-                passes = list(self._encode(images, blocks="blocks" in (part, *needs)))
+                passes = list(self._encode(images, (part, *needs)))
                 held.update({name: _finished(name, torch.cat([one[name] for one in passes])) for name in passes[0]})
             return held[part][rows]
 
         return Batch(fetch, torch.arange(len(images)))
 
+    def budget_patches(self, images: Sequence[Encodable], allowed_gb: float = -1) -> None:
+        """Say what caching these images' patch tokens takes. If that is too much, they bypass the cache."""
+        missing = len(self._stores["patches"].missing(image.key for image in images))
+        if not missing:
+            return
+        self._cache.mkdir(parents=True, exist_ok=True)
+        needed, free = missing * self._clip.image._patch_bytes / 1e9, shutil.disk_usage(self._cache).free / 1e9
+        cost = f"The patch tokens of {missing:,} images take {needed:.3g} GB in {self._cache}, of {free:.3g} GB free"
+        if needed > _SHARE_OF_FREE_DISK * free:
+            obstacle, cure = "That is too much", "point FEDPROMPT_CACHE at a larger disk"
+        elif 0 <= allowed_gb < needed:
+            obstacle, cure = f"DATALOADER.PATCH_CACHE_GB allows {allowed_gb:g}", "raise it"
+        else:
+            log.info(f"{cost}.")
+            return
+        del self._stores["patches"]
+        log.warning(
+            f"{cost}. {obstacle}, so they are encoded at every step, which is far slower; to keep them, {cure}."
+        )
+
     def prepare(self, images: Sequence[Encodable], parts: Collection[str] = ("features",)) -> None:
         """Bring these parts of these images into the cache, with one pass of the tower for each image."""
         by_key = {image.key: image for image in images}
+        parts = [part for part in parts if part in self._stores]
         stores = [store for part, store in self._stores.items() if part in parts]
         missing = {key for store in stores for key in store.missing(by_key)}
         keys = [key for key in by_key if key in missing]
@@ -78,7 +108,7 @@ class ImageFeatures:
                 shard = [key for key in planned if key in missing]
                 bar.update(len(planned) - len(shard))
                 passes = []
-                for one in self._encode([by_key[key] for key in shard], blocks="blocks" in parts):
+                for one in self._encode([by_key[key] for key in shard], parts):
                     passes.append({part: rows.cpu() for part, rows in one.items()})
                     bar.update(len(one["features"]))
                 for part in passes[0] if passes else ():
@@ -86,12 +116,12 @@ class ImageFeatures:
                         shard, torch.cat([one[part] for one in passes])
                     )
 
-    def _encode(self, images: Sequence[Encodable], blocks: bool) -> Iterator[dict[str, Tensor]]:
+    def _encode(self, images: Sequence[Encodable], parts: Collection[str]) -> Iterator[dict[str, Tensor]]:
         size = _BATCH[self._clip.device.type]
         for first in range(0, len(images), size):
             pixels = self._pixels(images[first : first + size])
             self.computed += len(pixels)
-            yield self._clip.image._frozen(pixels, blocks)
+            yield self._clip.image._frozen(pixels, parts)
 
     def _pixels(self, images: Sequence[Encodable]) -> Tensor:
         clip = self._clip
@@ -101,4 +131,4 @@ class ImageFeatures:
 
 
 def _finished(part: str, rows: Tensor) -> Tensor:
-    return rows if part == "blocks" else F.normalize(rows, dim=-1)
+    return rows if part == "blocks" else F.normalize(rows.float(), dim=-1)

@@ -1,5 +1,6 @@
-"""The image tower: its final feature, the means of its blocks, and visual prompts."""
+"""The image tower: its final feature, the means of its blocks, its patch tokens, and visual prompts."""
 
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import cached_property, partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from open_clip.modified_resnet import ModifiedResNet
 from open_clip.transformer import VisionTransformer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fed._errors import UserError
@@ -24,8 +25,11 @@ class ImageEncoder:
     @cached_property
     def block_widths(self) -> tuple[int, ...]:
         """Of each block of a transformer, or each stage of a convolutional tower."""
-        blank = torch.zeros(1, 3, *self._size, device=self._model.logit_scale.device)
-        return tuple(block.shape[1] for block in self._with_blocks(blank)[1])
+        return tuple(block.shape[1] for block in self._with_blocks(self._blank())[1])
+
+    @cached_property
+    def _patch_bytes(self) -> int:
+        return self._frozen(self._blank(), ["patches"])["patches"].nbytes
 
     def encode(self, pixels: Tensor, prompts: Tensor | None = None) -> Tensor:
         """Unit features, [N, E]. Gradients flow to the visual `prompts`, [J, M, width].
@@ -44,13 +48,33 @@ class ImageEncoder:
                 hooks.enter_context(transformer.register_forward_hook(lambda _, __, tokens: tokens[:, :-length]))
             return F.normalize(self._model.encode_image(pixels), dim=-1)
 
-    def _frozen(self, pixels: Tensor, blocks: bool) -> dict[str, Tensor]:
-        """What the cache holds of these images, from one pass."""
-        with torch.no_grad():
-            if not blocks:
-                return {"features": self._model.encode_image(pixels)}
+    def _frozen(self, pixels: Tensor, parts: Collection[str] = ()) -> dict[str, Tensor]:
+        """The features and these other parts, as the cache holds them, from one pass."""
+        found: dict[str, Tensor] = {}
+
+        def keep_patches(_module: object, _inputs: object, tokens: Tensor) -> None:
+            patches = tokens[:, 1:]
+            if isinstance(self._tower, VisionTransformer):
+                patches = self._tower.ln_post(patches) @ self._tower.proj
+            found["patches"] = F.normalize(patches, dim=-1).half()  # they are by far the largest part
+
+        with torch.no_grad(), ExitStack() as hooks:
+            if "patches" in parts:
+                hooks.enter_context(self._last_with_patches().register_forward_hook(keep_patches))
+            if "blocks" not in parts:
+                return {"features": self._model.encode_image(pixels)} | found
             features, means = self._with_blocks(pixels)
-            return {"features": features, "blocks": torch.cat(means, dim=1)}
+            return {"features": features, "blocks": torch.cat(means, dim=1)} | found
+
+    def _last_with_patches(self) -> nn.Module:
+        if isinstance(self._tower, ModifiedResNet):
+            return self._tower.attnpool.c_proj
+        if isinstance(self._tower, VisionTransformer) and self._tower.attn_pool is None:
+            return self._tower.transformer.resblocks[-1]
+        raise UserError("patch tokens need one of CLIP's own image towers; set MODEL.BACKBONE.NAME to ViT-B/16 or RN50")
+
+    def _blank(self) -> Tensor:
+        return torch.zeros(1, 3, *self._size, device=self._model.logit_scale.device)
 
     def _with_blocks(self, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
         last = _RESNET_STAGES if isinstance(self._tower, ModifiedResNet) else None

@@ -69,6 +69,13 @@ def load_model(name: str) -> tuple[Any, Any]:
         raise UserError(f"cannot load the weights of backbone {name!r} ({cause}); {_HOW_TO_SUPPLY}") from error
 
 
+def openai_model(name: str) -> str:
+    """The architecture, where the name is sure to give OpenAI's own weights; otherwise nothing."""
+    if (path := Path(name).expanduser()).is_file():
+        return OPENAI_FILES.get(_sha256(path), "")
+    return _openai_architecture(re.sub(r"(-quickgelu)?[:/]openai$", "", name)) or ""
+
+
 def _locate(name: str) -> _Source:
     path = Path(name.removeprefix("local-dir:")).expanduser()
     if name.startswith("hf-hub:"):

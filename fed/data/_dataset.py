@@ -32,6 +32,7 @@ class DatasetBase:
     preset: ClassVar[dict[str, Any]] = {}  # config values that suit this dataset; the user's own win
     note = ""  # printed under the table
     official_split = True  # False where the loader had to make one up
+    _domains: Sequence[str] = ()  # the names of its images' domain numbers
     _replaces_dassl = False  # whether Dassl's dataset of this name is no use to us
     _test_only = False  # its test images stand in for train_x, and neither shots nor classes are cut
     _few_shot_val = True  # whether the few-shot draw thins val too
@@ -44,6 +45,10 @@ class DatasetBase:
         test: Sequence[Datum] | None = None,
     ) -> None:
         self.train_x, self.val, self.test = list(train_x or ()), list(val or ()), list(test or ())
+
+    def _shifted_sets(self) -> dict[str, list[Datum]]:
+        """Other collections of its classes, with its labels, by the name of the BRFL stream that each makes."""
+        return {}
 
     def _stored_shots(self, shots: int, seed: int) -> tuple[list[Datum], list[Datum]] | None:
         """Train and val as an earlier program drew them, if it left a record."""

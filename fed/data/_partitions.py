@@ -1,7 +1,8 @@
 """Ways to deal images to clients. Each takes labels, and gives every client its indices."""
 
 import logging
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,9 @@ log = logging.getLogger(__name__)
 _GROUP_CLIENTS = 10
 _SMALLEST_BLOCK = 5  # so that 60, 20 and 20 per cent of it are each an image or more
 _SMALLEST_DIRICHLET_SHARE = 10
+_SMALLEST_DOMAIN_SHARE = 2
 _DRAWS = 200
+_CLASS_ORDER_SEED = 2023  # FedOTP's, whatever the run's
 
 
 @dataclass(frozen=True)
@@ -63,31 +66,82 @@ def _deal_group(labels: np.ndarray, clients: int, alpha: float, rng: np.random.G
     return best
 
 
-def dirichlet(splits: Sequence[np.ndarray], clients: int, alpha: float, rng: np.random.Generator) -> list[Share]:
-    """FedOTP's partition: each class's train, val and test images are cut in the same proportions."""
-    _require_images(splits, clients, _SMALLEST_DIRICHLET_SHARE)
+def dirichlet(
+    splits: Sequence[np.ndarray],
+    clients: int,
+    alpha: float,
+    rng: np.random.Generator,
+    least: int = _SMALLEST_DIRICHLET_SHARE,
+    key: str = "FED.NUM_CLIENTS",
+) -> list[Share]:
+    """Each class's train, val and test images are cut in the same Dirichlet proportions."""
+    _require_images(splits, clients, least, key)
     for _ in range(_DRAWS):
         shares = [Share(*own) for own in zip(*_deal_by_dirichlet(splits, clients, alpha, rng), strict=True)]
-        if all(min(len(share.train), len(share.test)) >= _SMALLEST_DIRICHLET_SHARE for share in shares):
+        if all(min(len(share.train), len(share.test)) >= least for share in shares):
             return shares
     raise UserError(
-        f"none of {_DRAWS} Dirichlet draws gave each of {clients} clients {_SMALLEST_DIRICHLET_SHARE} training "
-        "and test images; raise FED.ALPHA or lower FED.NUM_CLIENTS"
+        f"none of {_DRAWS} Dirichlet draws gave each of {clients} clients {least} training "
+        f"and test images; raise FED.ALPHA or lower {key}"
     )
 
 
 def iid(splits: Sequence[np.ndarray], clients: int, rng: np.random.Generator) -> list[Share]:
-    _require_images(splits, clients, 1)
+    """Each split is dealt evenly, at random."""
+    _require_images(splits, clients, 1, "FED.NUM_CLIENTS")
     dealt = [np.array_split(rng.permutation(len(labels)), clients) for labels in splits]
     return [Share(*own) for own in zip(*dealt, strict=True)]
 
 
-def _require_images(splits: Sequence[np.ndarray], clients: int, each: int) -> None:
+def pathological(splits: Sequence[np.ndarray], clients: int) -> list[Share]:
+    """Each client has all the images of some classes, which no other has."""
+    classes = np.unique(np.concatenate(splits)).tolist()
+
+    def fits(count: int) -> bool:
+        return (each := round(len(classes) / count)) > 0 and each * (count - 1) < len(classes)
+
+    if not fits(clients):
+        raise UserError(
+            f"{len(classes)} classes, at {round(len(classes) / clients)} a client, leave some of {clients} clients "
+            f"with none; lower FED.NUM_CLIENTS to {max(filter(fits, range(1, clients)))}"
+        )
+    random.Random(_CLASS_ORDER_SEED).shuffle(classes)
+    owned = np.split(np.array(classes), round(len(classes) / clients) * np.arange(1, clients))
+    return [Share(*(np.flatnonzero(np.isin(labels, own)) for labels in splits)) for own in owned]
+
+
+def per_domain(
+    splits: Sequence[np.ndarray], domains: Sequence[np.ndarray], each: int, alpha: float, rng: np.random.Generator
+) -> list[Share]:
+    """Each domain is one client, or is cut among several by the Dirichlet rule."""
+    shares = []
+    for domain in np.unique(np.concatenate(domains)):
+        members = [np.flatnonzero(of_split == domain) for of_split in domains]
+        if each == 1:
+            shares.append(Share(*members))
+            continue
+        labels = [of_split[own] for of_split, own in zip(splits, members, strict=True)]
+        train, val, test = members
+        cut = dirichlet(labels, each, alpha, rng, _SMALLEST_DOMAIN_SHARE, "FED.CLIENTS_PER_DOMAIN")
+        shares += [Share(train[share.train], val[share.val], test[share.test]) for share in cut]
+    return shares
+
+
+# The values of FED.PARTITION. Each keeps the dataset's official split.
+PARTITIONS: dict[str, Callable[..., list[Share]]] = {
+    "iid": iid,
+    "dirichlet": dirichlet,
+    "pathological": pathological,
+    "domain": per_domain,
+}
+
+
+def _require_images(splits: Sequence[np.ndarray], clients: int, each: int, key: str) -> None:
     train, _, test = map(len, splits)
     if min(train, test) < each * clients:
         raise UserError(
             f"{train} training and {test} test images are too few for {clients} clients, who need {each} of "
-            f"both; add images, or lower FED.NUM_CLIENTS to {min(train, test) // each} or fewer"
+            f"both; add images, or lower {key} to {min(train, test) // each} or fewer"
         )
 
 

@@ -1,7 +1,9 @@
 """BRFL's test streams."""
 
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -12,15 +14,55 @@ from fed.data._images import Corruption, Picture
 class Example:
     picture: Picture
     label: int
+    domain: int = 0
+
+
+Streams = dict[str, list[Example]]
 
 
 def shifted_streams(
     held_out: Sequence[Sequence[Example]], client: int, corruption: Corruption, rng: np.random.Generator
-) -> dict[str, list[Example]]:
+) -> Streams:
     """One client's Ori, Corr, OoC and Mix, from all clients' held-out images, each in shuffled order."""
     ori = list(held_out[client])
     corr = [replace(example, picture=replace(example.picture, corruption=corruption)) for example in ori]
+    ooc = _out_of_client(held_out, client, rng)
+    return _shuffled({"ori": ori, "corr": corr, "ooc": ooc, "mix": ori + corr + ooc}, rng)
+
+
+def natural_streams(
+    held_out: Sequence[Sequence[Example]], client: int, shifted: Mapping[str, list[Example]], rng: np.random.Generator
+) -> Streams:
+    """The same where the client has shares of naturally `shifted` sets. They replace Corr, and Mix leaves OoC out."""
+    own = {"ori": list(held_out[client]), **shifted}
+    mix = _drawn([example for stream in own.values() for example in stream], len(own["ori"]), rng)
+    return _shuffled(own | {"ooc": _out_of_client(held_out, client, rng), "mix": mix}, rng)
+
+
+def deal_like(
+    shifted: Sequence[Example], held_out: Sequence[Sequence[Example]], rng: np.random.Generator
+) -> list[list[Example]]:
+    """Each client gets the share of a class's `shifted` images that it has of its held-out ones, rounded down."""
+    by_class = defaultdict(list)
+    for at in rng.permutation(len(shifted)):
+        by_class[shifted[at].label].append(shifted[at])
+    counts = [Counter(example.label for example in examples) for examples in held_out]
+    shares: list[list[Example]] = [[] for _ in held_out]
+    for label, total in sum(counts, Counter[int]()).items():
+        left = iter(by_class[label])
+        for share, count in zip(shares, counts, strict=True):
+            share += islice(left, count[label] * len(by_class[label]) // total)
+    return shares
+
+
+def _out_of_client(held_out: Sequence[Sequence[Example]], client: int, rng: np.random.Generator) -> list[Example]:
     others = [example for other, examples in enumerate(held_out) if other != client for example in examples]
-    ooc = [others[drawn] for drawn in rng.integers(len(others), size=len(ori))]
-    streams = {"ori": ori, "corr": corr, "ooc": ooc, "mix": ori + corr + ooc}
+    return _drawn(others, len(held_out[client]), rng)
+
+
+def _drawn(examples: Sequence[Example], count: int, rng: np.random.Generator) -> list[Example]:
+    return [examples[at] for at in rng.integers(len(examples), size=count)]
+
+
+def _shuffled(streams: Streams, rng: np.random.Generator) -> Streams:
     return {name: [stream[at] for at in rng.permutation(len(stream))] for name, stream in streams.items()}

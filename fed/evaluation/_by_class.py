@@ -10,7 +10,7 @@ from yacs.config import CfgNode
 
 from fed._errors import UserError
 from fed.data._streams import Example
-from fed.evaluation._federation import ClientData, Federation, HeldOut, classes_of, read_examples
+from fed.evaluation._federation import ClientData, Federation, HeldOut, classes_of, read_examples, val_is_test
 from fed.federation._trainer import Classes
 
 
@@ -56,6 +56,7 @@ class _Source:
         self._title, self._split = title, cfg.TEST.SPLIT
         self._classes = classes_of(dataset, title, cfg.DATASET.TEMPLATE)
         self._train = dataset.train_x or ()
+        self._val = dataset.val or () if cfg.FED.VALIDATE_EVERY and not val_is_test(dataset) else ()
         self._scored = read_examples(getattr(dataset, self._split) or ())
         self.labels = range(len(self._classes.names))
 
@@ -68,7 +69,8 @@ class _Source:
     def client(self, labels: range) -> ClientData:
         train = self._among(read_examples(item for item in self._train if item.label in labels), labels, "training")
         local = self._among(self._scored, labels, self._split)
-        return ClientData(self._title, self._classes_at(labels), train, {"local": local})
+        val = _renumbered(read_examples(item for item in self._val if item.label in labels), labels)
+        return ClientData(self._title, self._classes_at(labels), train, {"local": local}, val)
 
     def held_out(self, column: str, labels: range) -> HeldOut:
         return HeldOut(self._title, column, self._classes_at(labels), self._among(self._scored, labels, self._split))
@@ -77,8 +79,11 @@ class _Source:
         return replace(self._classes, names=self._classes.names[labels.start : labels.stop])
 
     def _among(self, examples: Sequence[Example], labels: range, split: str) -> list[Example]:
-        kept = [replace(one, label=one.label - labels.start) for one in examples if one.label in labels]
-        if not kept:
+        if not (kept := _renumbered(examples, labels)):
             first, last = self._classes.names[labels[0]], self._classes.names[labels[-1]]
             raise UserError(f"{self._title} has no {split} image of its classes {first!r} to {last!r}; add some")
         return kept
+
+
+def _renumbered(examples: Sequence[Example], labels: range) -> list[Example]:
+    return [replace(one, label=one.label - labels.start) for one in examples if one.label in labels]

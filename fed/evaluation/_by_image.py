@@ -1,5 +1,6 @@
 """Protocols that deal one dataset's images to clients, who all predict over all its classes."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,21 +11,30 @@ from fed._errors import UserError
 from fed._seeding import generator
 from fed.data import _partitions
 from fed.data._images import Corruption
-from fed.data._streams import Example, shifted_streams
+from fed.data._streams import Example, deal_like, natural_streams, shifted_streams
 from fed.evaluation._federation import ClientData, Federation, classes_of, read_examples, val_is_test
+
+log = logging.getLogger(__name__)
 
 
 def brfl(cfg: CfgNode, title: str, dataset: Any) -> Federation:
     classes = classes_of(dataset, title, cfg.DATASET.TEMPLATE)
+    # Shifted sets have only test images, so settings are chosen on the corrupted streams in their place.
+    shifted: dict[str, Any] = getattr(dataset, "_shifted_sets", dict)() if cfg.TEST.SPLIT == "test" else {}
     splits = dataset.train_x, () if val_is_test(dataset) else dataset.val, dataset.test
     pool = read_examples(item for items in splits for item in items or ())
     shares = _partitions.brfl(_labels(pool), cfg.FED.NUM_CLIENTS, cfg.FED.ALPHA, generator(cfg.SEED, "partition"))
-    held_out = [[pool[at] for at in getattr(share, cfg.TEST.SPLIT)] for share in shares]
+    held_out = [_at(pool, getattr(share, cfg.TEST.SPLIT)) for share in shares]
+    dealt = {name: _deal(name, read_examples(items), held_out, cfg.SEED) for name, items in shifted.items()}
     corruption = Corruption(cfg.SEED, cfg.BRFL.SEVERITY, cfg.BRFL.PARAMETER_SET)
     clients = []
     for number, share in enumerate(shares):
-        streams = shifted_streams(held_out, number, corruption, generator(cfg.SEED, "streams", number))
-        clients.append(ClientData(title, classes, [pool[at] for at in share.train], streams))
+        rng = generator(cfg.SEED, "streams", number)
+        if dealt:
+            streams = natural_streams(held_out, number, {name: own[number] for name, own in dealt.items()}, rng)
+        else:
+            streams = shifted_streams(held_out, number, corruption, rng)
+        clients.append(ClientData(title, classes, _at(pool, share.train), streams, _at(pool, share.val)))
     return Federation.numbering(clients)
 
 
@@ -34,20 +44,64 @@ def official(cfg: CfgNode, title: str, dataset: Any, count: int) -> Federation:
     for split in ("train", "test", cfg.TEST.SPLIT):
         if not items[split]:
             raise UserError(f"{title} has no {split} images; add some, or use PROTOCOL BRFL")
+    domains = _domain_names(title, dataset) if cfg.FED.PARTITION == "domain" else {}
     train, test = read_examples(items["train"]), read_examples(items["test"])
     pools = {"train": train, "val": test if val_is_test(dataset) else read_examples(items["val"] or ()), "test": test}
-    labels, rng = [_labels(pool) for pool in pools.values()], generator(cfg.SEED, "partition")
-    if cfg.FED.PARTITION == "dirichlet" and count > 1:
-        shares = _partitions.dirichlet(labels, count, cfg.FED.ALPHA, rng)
-    else:
-        shares = _partitions.iid(labels, count, rng)
+    rng = generator(cfg.SEED, "partition")
+    shares = _shares(cfg, list(pools.values()), count, rng)
+    # By domain, each is a column of the table.
+    columns = [name for name in domains.values() for _ in range(cfg.FED.CLIENTS_PER_DOMAIN)] or ["accuracy"] * count
     clients = []
-    for share in shares:
-        scored = [pools[cfg.TEST.SPLIT][at] for at in rng.permutation(getattr(share, cfg.TEST.SPLIT))]
-        if not scored:
-            raise UserError(f"some of the {count} clients get no {cfg.TEST.SPLIT} image; lower FED.NUM_CLIENTS")
-        clients.append(ClientData(title, classes, [pools["train"][at] for at in share.train], {"accuracy": scored}))
+    for share, column in zip(shares, columns, strict=True):
+        scored = _at(pools[cfg.TEST.SPLIT], rng.permutation(getattr(share, cfg.TEST.SPLIT)))
+        if not (scored and len(share.train)):
+            lacking = cfg.TEST.SPLIT if len(share.train) else "training"
+            if domains:
+                raise UserError(f"a client of the domain {column!r} gets no {lacking} image; add some")
+            raise UserError(f"some of the {count} clients get no {lacking} image; lower FED.NUM_CLIENTS")
+        val = [] if val_is_test(dataset) else _at(pools["val"], share.val)
+        clients.append(ClientData(title, classes, _at(train, share.train), {column: scored}, val))
     return Federation.numbering(clients)
+
+
+def _shares(
+    cfg: CfgNode, pools: Sequence[Sequence[Example]], count: int, rng: np.random.Generator
+) -> list[_partitions.Share]:
+    labels = list(map(_labels, pools))
+    match cfg.FED.PARTITION:
+        case "dirichlet" if count > 1:
+            return _partitions.dirichlet(labels, count, cfg.FED.ALPHA, rng)
+        case "pathological":
+            return _partitions.pathological(labels, count)
+        case "domain":
+            domains = [np.array([example.domain for example in pool], dtype=int) for pool in pools]
+            return _partitions.per_domain(labels, domains, cfg.FED.CLIENTS_PER_DOMAIN, cfg.FED.ALPHA, rng)
+    return _partitions.iid(labels, count, rng)
+
+
+def _domain_names(title: str, dataset: Any) -> dict[int, str]:
+    numbers = sorted({item.domain for items in (dataset.train_x, dataset.val, dataset.test) for item in items or ()})
+    if len(numbers) < 2:
+        raise UserError(
+            f"{title} has one domain; give a folder laid out as DOMAIN/CLASS/IMAGE, or another FED.PARTITION"
+        )
+    given = getattr(dataset, "_domains", ())
+    names = {number: given[number] if given else f"domain {number}" for number in numbers}
+    # Those two are columns with a meaning of their own.
+    return {number: f"{name}/" if name in ("avg", "local") else name for number, name in names.items()}
+
+
+def _deal(name: str, shifted: list[Example], held_out: list[list[Example]], seed: int) -> list[list[Example]]:
+    shares = deal_like(shifted, held_out, generator(seed, "natural shift", name))
+    if not any(shares):
+        raise UserError(f"the stream {name!r} has too few images to give a client any; lower FED.NUM_CLIENTS")
+    if empty := shares.count([]):
+        log.warning(f"{empty} clients get no image of the stream {name!r}, so its score is the mean over the others")
+    return shares
+
+
+def _at(pool: Sequence[Example], indices: np.ndarray) -> list[Example]:
+    return [pool[at] for at in indices]
 
 
 def _labels(examples: Sequence[Example]) -> np.ndarray:

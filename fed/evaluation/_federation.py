@@ -9,10 +9,8 @@ from fed._progress import progress
 from fed._seeding import digest
 from fed.data._dataset import DatasetBase, Datum
 from fed.data._images import Picture
-from fed.data._streams import Example
+from fed.data._streams import Example, Streams
 from fed.federation._trainer import Classes
-
-Streams = dict[str, list[Example]]
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,8 @@ class ClientData:
     dataset: str
     classes: Classes
     train: list[Example]
-    streams: Streams
+    streams: Streams  # one that is empty is not scored
+    val: Sequence[Example] = ()  # watched during training
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,10 @@ class Federation:
         parts: list[ClientData | HeldOut] = [*self.clients.values(), *self.held_out]
         return list(dict.fromkeys(part.classes for part in parts))
 
+    def columns(self) -> list[str]:
+        streams = [name for client in self.clients.values() for name in client.streams]
+        return list(dict.fromkeys([*streams, *(held_out.column for held_out in self.held_out)]))
+
     def test_sets(self) -> list[list[Example]]:
         own = [stream for client in self.clients.values() for stream in client.streams.values()]
         return own + [held_out.examples for held_out in self.held_out]
@@ -78,8 +81,8 @@ class Federation:
 def read_examples(items: Iterable[Datum]) -> list[Example]:
     """In order of content, so that no path or listing order reaches a result."""
     read = progress("Reading images", "image", list(items), delay=1)
-    examples = [Example(Picture.of(item), item.label) for item in read]
-    return sorted(examples, key=lambda example: (example.picture.identity, example.label))
+    examples = [Example(Picture.of(item), item.label, item.domain) for item in read]
+    return sorted(examples, key=lambda example: (example.picture.identity, example.label, example.domain))
 
 
 def classes_of(dataset: Any, title: str, template: str = "") -> Classes:

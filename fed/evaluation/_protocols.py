@@ -1,7 +1,7 @@
 """A protocol makes clients and test sets from datasets, and sums up their scores."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, harmonic_mean
 from typing import Any
 
@@ -48,7 +48,7 @@ def check_protocol(cfg: CfgNode, datasets: int) -> None:
 def make_federation(
     cfg: CfgNode, datasets: Mapping[str, Any], targets: Mapping[str, Any], centralised: bool
 ) -> Federation:
-    """Datasets come by title. If every method is `centralised`, the official split stays whole."""
+    """Datasets come by title. If every method is `centralised` and no partition is named, the split stays whole."""
     for title, dataset in {**datasets, **targets}.items():
         if cfg.TEST.SPLIT == "val" and cfg.PROTOCOL != "BRFL" and val_is_test(dataset):
             raise UserError(f"the val images of {title} are its test images; choose settings on another dataset")
@@ -62,13 +62,16 @@ def make_federation(
             return _by_class.coop_base_to_new(cfg, title, dataset)
         case "cross_dataset":
             return _by_class.cross_dataset(cfg, title, dataset, targets)
-    return _by_image.official(cfg, title, dataset, 1 if centralised else cfg.FED.NUM_CLIENTS)
+    return _by_image.official(cfg, title, dataset, 1 if centralised and not cfg.FED.PARTITION else cfg.FED.NUM_CLIENTS)
 
 
-def summarise(protocol: str, accuracies: Iterable[tuple[str, str, float]]) -> tuple[Columns, dict[str, Columns]]:
+def summarise(
+    protocol: str, accuracies: Iterable[tuple[str, str, float]], order: Sequence[str] = ()
+) -> tuple[Columns, dict[str, Columns]]:
     """From (dataset, column, accuracy) to one row of the table, and that row for each dataset.
 
     Within a dataset its clients count alike, whatever their size, and then the datasets count alike.
+    Columns come in `order`, since the first client need not have them all.
     """
     found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for dataset, column, accuracy in accuracies:
@@ -76,7 +79,7 @@ def summarise(protocol: str, accuracies: Iterable[tuple[str, str, float]]) -> tu
     means = {dataset: {column: fmean(of) for column, of in columns.items()} for dataset, columns in found.items()}
     overall = {
         column: fmean(columns[column] for columns in means.values() if column in columns)
-        for column in dict.fromkeys(column for columns in means.values() for column in columns)
+        for column in order or dict.fromkeys(column for columns in means.values() for column in columns)
     }
     if protocol in BASE_TO_NEW:
         return _with_hm(overall), {dataset: _with_hm(columns) for dataset, columns in means.items()}

@@ -14,6 +14,7 @@ from fed.data._streams import Example
 from fed.evaluation._federation import ClientData, HeldOut
 from fed.federation._client import Client, Common
 from fed.federation._messages import Message
+from fed.federation._server import FedAvg
 from fed.federation._trainer import Classes
 from fed.testtime._adapter import Deployed, Stream
 from fed.testtime._hook import Hook, clip_prompt
@@ -39,13 +40,23 @@ class Evaluator:
     chunk: int
 
     def score(
-        self, row: Row, trained: Tensors, own: Tensors, classes: Classes, examples: Sequence[Example], *occasion: str
+        self,
+        row: Row,
+        trained: Tensors,
+        own: Tensors,
+        classes: Classes,
+        examples: Sequence[Example],
+        *occasion: str,
+        known: Tensors | None = None,
     ) -> Score:
-        """`trained` is the model after the last round, and `own` that after any fine-tuning."""
+        """`trained` is the model after the last round, and `own` that after any fine-tuning.
+
+        Streams of one model and class list may share `known`, in which an adapter's work on single images is kept.
+        """
         common, pictures = self.common, [example.picture for example in examples]
         if not row.adapter:
             return count_correct(common.model.logits(own, classes, common.features.batch(pictures)), examples)
-        stream = Stream(pictures, common.features, common.seed, self.views)
+        stream = Stream(pictures, common.features, common.seed, self.views, known)
         deployed = self._deployed(trained, own, classes)
         probabilities, readings = self.hooks[row.adapter].run(deployed, stream, common.seed, *occasion)
         return readings | count_correct(probabilities, examples)
@@ -56,14 +67,21 @@ class Evaluator:
         assert global_prompt and local_prompt, "a trainer with no prompt is refused before training"
         clip = model.trainer.clip
         template = clip_prompt(clip, classes.template, classes.names)
-        batch_size = self.common.optimisation.batch_size
-        return Deployed(clip, global_prompt, local_prompt, template, self.lr, batch_size, self.chunk)
+        optimisation = self.common.optimisation
+        prompts = global_prompt, local_prompt, template
+        return Deployed(clip, *prompts, self.lr, optimisation.batch_size, self.chunk, optimisation)
 
 
 class TestedClient(Client):
     def __init__(self, name: str, data: ClientData, evaluator: Evaluator, folder: Path, in_memory: bool) -> None:
         super().__init__(name, data.train, data.classes, evaluator.common, folder, in_memory)
-        self._streams, self._evaluator = data.streams, evaluator
+        self._streams, self._val, self._evaluator = data.streams, data.val, evaluator
+
+    def validate(self, message: Message) -> Message:
+        if not self._val:
+            return Message()
+        state = self.trained(message.tensors)
+        return Message(values=self._evaluator.score(Row(""), state, state, self.classes, self._val))
 
     def score(self, message: Message) -> Message:
         """Score one row of the table. The scores are kept, so that a resumed run does not adapt again."""
@@ -71,9 +89,11 @@ class TestedClient(Client):
         file = self.folder / f"scores-{row.name}.json"
         if not file.exists():
             states = self.states(row, message.tensors)
+            known: Tensors = {}
             scores = {
-                name: self._evaluator.score(row, *states, self.classes, examples, self.name, name)
+                name: self._evaluator.score(row, *states, self.classes, examples, self.name, name, known=known)
                 for name, examples in self._streams.items()
+                if examples
             }
             write_json(file, {"streams": scores})
         return Message(values=read_json(file)["streams"])
@@ -84,7 +104,7 @@ class TestedClient(Client):
 
 
 def score_held_out(
-    evaluator: Evaluator, row: Row, shared: Tensors, clients: Sequence[TestedClient], test: HeldOut
+    evaluator: Evaluator, row: Row, server: FedAvg, clients: Sequence[TestedClient], test: HeldOut
 ) -> Score:
     """A test set that belongs to no client. Only a simulation can do this, since it reads the clients' own state.
 
@@ -93,12 +113,14 @@ def score_held_out(
     model, place = evaluator.common.model, (test.dataset, test.column)
     if row.personalised or model.has_personal_parameters:
         scores = {
-            client.name: evaluator.score(row, *client.states(row, shared), test.classes, test.examples, *place)
-            for client in clients
+            one.name: evaluator.score(
+                row, *one.states(row, server.deploy(one.name)), test.classes, test.examples, *place
+            )
+            for one in clients
         }
         return {"accuracy": fmean(score["accuracy"] for score in scores.values()), "clients": scores}
-    states = [client.trained(shared) for client in clients]
-    state = shared | {
+    states = [client.trained(server.shared) for client in clients]
+    state = server.shared | {
         name: torch.stack([one[name].to(initial.device, torch.float64) for one in states]).mean(0).to(initial.dtype)
         for name, initial in model.initial_personal.items()
     }

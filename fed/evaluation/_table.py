@@ -7,8 +7,12 @@ from typing import Any
 from tabulate import tabulate
 
 _HEADINGS = {"ori": "Ori", "corr": "Corr", "ooc": "OoC", "mix": "Mix", "avg": "Avg", "hm": "HM"} | {
-    column: column.capitalize() for column in ("accuracy", "local", "base", "new")
+    column: column.capitalize() for column in ("accuracy", "local", "base", "new", "a", "v2", "r")
 }
+
+
+def heading(column: str) -> str:
+    return _HEADINGS.get(column, column)
 
 
 def table(results: Mapping[str, Any]) -> str:
@@ -28,7 +32,7 @@ def _rows(corner: str, methods: Mapping[str, Mapping[str, float]]) -> str:
     columns = next(iter(methods.values()))
     return tabulate(
         [[method, *scores.values()] for method, scores in methods.items()],
-        [corner, *(_HEADINGS.get(column, column) for column in columns)],
+        [corner, *map(heading, columns)],
         floatfmt=".2f",
     )
 

@@ -32,6 +32,7 @@ class Common:
     optimisation: Optimisation
     seed: int
     augmentation: Augmentation | None = None
+    prox_mu: float = 0.0
 
 
 class Client:
@@ -57,8 +58,9 @@ class Client:
     def fit(self, message: Message) -> Message:
         """Train from the shared tensors received, and upload the result."""
         model, asked, state = self.common.model, message.values, self._state.get()
-        model.load(message.tensors | state.personal)
-        loss, optimiser_state = self._train(asked["epochs"], asked["lr"], state.optimiser, f"round {asked['round']}")
+        model.load(state.personal | message.tensors)
+        occasion, anchor = f"round {asked['round']}", model.shared() if self.common.prox_mu else {}
+        loss, optimiser_state = self._train(asked["epochs"], asked["lr"], state.optimiser, occasion, anchor)
         self._state.put(State(model.personal(), optimiser_state), asked["round"])
         return Message(model.shared(), {"examples": len(self._pictures), "loss": loss})
 
@@ -77,7 +79,7 @@ class Client:
         if not self._personalised_file.exists():
             model = self.common.model
             model.load(self.trained(message.tensors))
-            self._train(message.values["epochs"], message.values["lr"], {}, "fine-tuning")
+            self._train(message.values["epochs"], message.values["lr"], {}, "fine-tuning", {})
             write_tensors(self._personalised_file, model.trainer.state_dict())
         return Message()
 
@@ -92,10 +94,12 @@ class Client:
         self._state.restore(message.values["round"])
         return Message()
 
-    def _train(self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str) -> tuple[float, Tensors]:
-        """The mean loss, and the optimiser's new state."""
+    def _train(
+        self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors
+    ) -> tuple[float, Tensors]:
+        """The mean loss, and the optimiser's new state. FedProx holds the parameters near those in `anchor`."""
         model, optimisation, seed = self.common.model, self.common.optimisation, self.common.seed
-        optimiser = optimisation.optimiser(model.parameters, lr, optimiser_state)
+        optimiser = optimisation.optimiser(model.parameters, lr, optimiser_state, model.trainer._own_rates())
         rng = generator(seed, "order", self.name, occasion)
         steps = [
             (f"{occasion}, epoch {epoch}", rows)
@@ -107,6 +111,9 @@ class Client:
             for epoch, rows in progress(f"Client {self.name}", "step", steps, delay=2):
                 optimiser.zero_grad()
                 losses.append(model.backward(self.classes, self._batch(rows, epoch), self._labels[rows]))
+                if anchor:
+                    distances = [(model.parameters[name] - at).square().sum() for name, at in anchor.items()]
+                    (self.common.prox_mu / 2 * torch.stack(distances).sum()).backward()
                 optimiser.step()
         mean_loss = torch.stack(losses).mean()
         if not all(tensor.isfinite().all() for tensor in (mean_loss, *model.parameters.values())):

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from fed.federation._server import FedAvg
 
 log = logging.getLogger(__name__)
 
-Round = dict[str, Any]  # its number, rate, mean loss, clients and bytes uploaded
+Round = dict[str, Any]  # its number, rate, mean loss, clients and bytes uploaded, and what a watcher added
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,16 @@ class Schedule:
     local_epochs: int = 1
     fraction: float = 1.0
     checkpoint_seconds: float = 60.0
+    all_start: bool = False  # whether every client takes part in the first round
 
 
-def run_rounds(server: FedAvg, backend: Backend, schedule: Schedule, checkpoint: Path) -> list[Round]:
+def run_rounds(
+    server: FedAvg, backend: Backend, schedule: Schedule, checkpoint: Path, watch: Callable[[Round], Round] = dict
+) -> list[Round]:
     """Train to the last round, from the checkpoint if there is one, and return the record of every round.
 
     All randomness is a function of the seed, the round and the client, so a checkpoint needs to hold none.
+    `watch` sees each round's record, and returns it with whatever it adds.
     """
     rounds = len(schedule.rates)
     if checkpoint.exists():
@@ -45,12 +49,13 @@ def run_rounds(server: FedAvg, backend: Backend, schedule: Schedule, checkpoint:
     remaining = range(len(history) + 1, rounds + 1)
     for number in progress("Training", "round", remaining, initial=len(history), total=rounds):
         orders = {"round": number, "lr": schedule.rates[number - 1], "epochs": schedule.local_epochs}
-        selected = select(backend.clients, schedule.fraction, schedule.seed, number)
+        fraction = 1.0 if schedule.all_start and number == 1 else schedule.fraction
+        selected = select(backend.clients, fraction, schedule.seed, number)
         uploads = backend.call("fit", {client: Message(server.send(client), orders) for client in selected})
         if not uploads:
             raise UserError(f"no client answered in round {number}; run the same command to carry on")
         server.merge(uploads)
-        history.append(_record(orders, uploads))
+        history.append(watch(_record(orders, uploads)))
         log.debug(f"round {number}/{rounds}: loss {history[-1]['loss']:.4f}, rate {orders['lr']:.3g}")
         if number == rounds or time.monotonic() - saved >= schedule.checkpoint_seconds:
             _save(server, backend, history, checkpoint)
@@ -84,10 +89,11 @@ def _save(server: FedAvg, backend: Backend, history: list[Round], checkpoint: Pa
     """The server's file comes last and names each client's, so a kill at any moment leaves a whole set."""
     replies = backend.call("save", dict.fromkeys(backend.clients, Message()))
     clients = {client: reply.values["round"] for client, reply in replies.items()}
-    write_tensors(checkpoint, server.shared, {"history": history, "clients": clients})
+    write_tensors(checkpoint, server.state(), {"history": history, "clients": clients})
 
 
 def _restore(server: FedAvg, backend: Backend, checkpoint: Path) -> list[Round]:
-    server.shared, record = read_tensors(checkpoint)
+    state, record = read_tensors(checkpoint)
+    server.restore(state)
     backend.call("restore", {client: Message(values={"round": at}) for client, at in record["clients"].items()})
     return record["history"]

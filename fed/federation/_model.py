@@ -12,6 +12,7 @@ from fed.clip._text import Prompt
 from fed.federation._trainer import Classes, Trainer
 
 _FEATURES_AT_ONCE = 4096
+_PATCHES_AT_ONCE = 128  # images
 _TYPICAL_CONTEXT = 4  # tokens; the names' own outnumber them anyway
 _PIXELS_AT_ONCE = {"cpu": 16, "cuda": 64}
 
@@ -75,6 +76,8 @@ class Model:
         trainer, sizes = self.trainer, [_FEATURES_AT_ONCE]
         if "pixels" in trainer.needs:
             sizes.append(_PIXELS_AT_ONCE[trainer.clip.device.type])
+        if "patches" in trainer.needs:
+            sizes.append(_PATCHES_AT_ONCE)
         if trainer.prompts_per_image:
             typical = Prompt(torch.empty(_TYPICAL_CONTEXT, 0), tuple(f"{name}." for name in classes.names))
             sizes.append(trainer.clip.text._contexts_at_once(typical))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import nn
@@ -35,12 +36,21 @@ class Optimisation:
         """How many tensors it keeps for each parameter."""
         return 1 if self.name == "sgd" else 2
 
-    def optimiser(self, parameters: Mapping[str, nn.Parameter], lr: float, state: Tensors) -> torch.optim.Optimizer:
-        """One that carries on from `state`, which is `state_of` an earlier one, or empty."""
+    def optimiser(
+        self, parameters: Mapping[str, torch.Tensor], lr: float, state: Tensors, own_rates: Mapping[str, float] = {}
+    ) -> torch.optim.Optimizer:
+        """One that carries on from `state`, which is `state_of` an earlier one, or empty.
+
+        Parameters under an attribute in `own_rates` take that rate in place of `lr`.
+        """
+        groups: dict[float, list[str]] = {}
+        for name in parameters:
+            groups.setdefault(own_rates.get(name.split(".")[0], lr), []).append(name)
         kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[self.name]
         extra = {"momentum": self.momentum} if self.name == "sgd" else {}
-        optimiser = kind(parameters.values(), lr=lr, weight_decay=self.weight_decay, **extra)
-        numbers = {name: number for number, name in enumerate(parameters)}
+        grouped = [{"params": [parameters[name] for name in names], "lr": rate} for rate, names in groups.items()]
+        optimiser = kind(grouped, weight_decay=self.weight_decay, **extra)
+        numbers = {name: number for number, name in enumerate(chain(*groups.values()))}
         slots: dict[int, Tensors] = {}
         for key, tensor in state.items():
             name, slot = key.rsplit("/", 1)

@@ -9,12 +9,25 @@ from fed.federation._messages import Message
 
 
 class FedAvg:
+    """A method with a server of its own extends this one."""
+
     def __init__(self, shared: Tensors, by_size: bool = True) -> None:
         self.shared = shared
         self._by_size = by_size
 
     def send(self, client: str) -> Tensors:
+        """What a client starts a round from."""
         return self.shared
+
+    def deploy(self, client: str) -> Tensors:
+        """What a client is fine-tuned and tested with."""
+        return self.shared
+
+    def state(self) -> Tensors:
+        return self.shared
+
+    def restore(self, state: Tensors) -> None:
+        self.shared = state
 
     def merge(self, uploads: Mapping[str, Message]) -> None:
         # In name order, so that the sum's rounding does not depend on who answered first.

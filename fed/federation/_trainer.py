@@ -8,9 +8,11 @@ from torch.nn import functional as F
 from yacs.config import CfgNode
 
 from fed._options import HasOptions, Option
+from fed._storage import Tensors
 from fed.clip._backbone import Backbone
 from fed.clip._batch import Batch
 from fed.clip._text import Prompt
+from fed.federation._server import FedAvg
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Trainer(HasOptions, nn.Module):
     trains_as: ClassVar[str] = ""  # for a method that adds only test-time steps: the trainer beneath it
     needs: tuple[str, ...] = ("features",)  # the parts of a `Batch` that it reads
     prompts_per_image = False  # if so, a step takes its images a few at a time, to bound the memory
+    _all_start = False  # whether every client trains in the first round, whatever FED.FRACTION
     _section = "TRAINER"
     _in_every_node = {"LR": Option(-1.0, at_least=0), "MAX_ROUNDS": Option(-1, at_least=1)}
 
@@ -62,3 +65,15 @@ class Trainer(HasOptions, nn.Module):
     def loss(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
         """One value per image."""
         return F.cross_entropy(self.logits(classes, batch), labels, reduction="none")
+
+    @classmethod
+    def _has_prompt(cls, options: CfgNode) -> bool:
+        """Whether `prompt` gives one, for when no backbone is loaded yet."""
+        return cls.prompt is not Trainer.prompt
+
+    def _own_rates(self) -> dict[str, float]:
+        """Attributes that train at a constant rate of their own."""
+        return {}
+
+    def _server(self, shared: Tensors, by_size: bool, seed: int) -> FedAvg:
+        return FedAvg(shared, by_size)

@@ -1,6 +1,6 @@
 """What a test-time method defines, and what it is given."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,13 +9,17 @@ from torch import Tensor
 from yacs.config import CfgNode
 
 from fed._options import HasOptions
+from fed._storage import Tensors
 from fed.clip._backbone import Backbone
 from fed.clip._features import ImageFeatures
 from fed.clip._text import Prompt
 from fed.data._images import Picture
 from fed.data._views import View
+from fed.federation._optimisation import Optimisation
 
 Readings = dict[str, float | str]
+
+_USUAL = Optimisation()
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Deployed:
     lr: float  # the training rate
     batch_size: int  # the training batch
     _chunk: int = 0
+    _optimisation: Optimisation = _USUAL
 
     def contexts_at_once(self, prompt: Prompt) -> int:
         """How many copies of this prompt one backward pass has room for."""
@@ -38,8 +43,11 @@ class Deployed:
 class Stream:
     """A client's unlabelled images, in the order of their arrival."""
 
-    def __init__(self, pictures: Sequence[Picture], encode: ImageFeatures, seed: int, views: int) -> None:
+    def __init__(
+        self, pictures: Sequence[Picture], encode: ImageFeatures, seed: int, views: int, known: Tensors | None = None
+    ) -> None:
         self._pictures, self._encode, self._seed, self._views = pictures, encode, seed, views
+        self._known = known
 
     def __len__(self) -> int:
         return len(self._pictures)
@@ -55,6 +63,17 @@ class Stream:
         wanted = [View(self._pictures[index], self._seed, number) for index in indices.tolist() for number in numbers]
         crops = self._encode(wanted, "views") if wanted else plain[:0]
         return torch.cat([plain, crops.view(len(indices), len(numbers), plain.shape[-1])], dim=1)
+
+    def _once_each(self, work: str, indices: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
+        """`compute(indices)`, whose every row must depend on nothing but its image and what `work` names.
+
+        Mix repeats the images of a client's other streams, so this spares half of such work.
+        """
+        known = {} if self._known is None else self._known
+        keys = [f"{work} {self._pictures[index].key}" for index in indices.tolist()]
+        if new := {key: index for key, index in zip(keys, indices.tolist(), strict=True) if key not in known}:
+            known.update(zip(new, compute(indices.new_tensor(list(new.values()))), strict=True))
+        return torch.stack([known[key] for key in keys])
 
 
 class Adapter(HasOptions):

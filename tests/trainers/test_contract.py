@@ -29,7 +29,7 @@ def test_the_loss_falls_and_clip_stays_as_it_was(name):
         losses.append(model.backward(KNOWN, batch, LABELS).item())
         optimiser.step()
     assert losses[-1] < losses[0] - 1e-3
-    assert all(parameter.grad is not None for parameter in model.parameters.values())
+    assert all(model.parameters[name].grad is not None for name in model.initial_shared)
     assert all(parameter.grad is None for parameter in clip._model.parameters())
     torch.testing.assert_close(clip._model.state_dict(), before, rtol=0, atol=0)
 
@@ -40,6 +40,12 @@ def test_no_prediction_depends_on_its_batch(clip, name):
     state = model.trainer.state_dict()
     alone = torch.cat([model.logits(state, KNOWN, batch[at : at + 1]) for at in range(len(batch))])
     torch.testing.assert_close(model.logits(state, KNOWN, batch), alone, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_it_says_truly_whether_adapters_can_follow_it(clip, name):
+    trainer = make_trainer(clip, name)
+    assert trainer._has_prompt(trainer.options) == (trainer.prompt(KNOWN) is not None)
 
 
 @pytest.mark.parametrize("name", LEARNING)
@@ -88,6 +94,7 @@ def test_one_client_with_everything_equals_the_centralised_trainer(train, tmp_pa
         train(mode, *one, "FED.MODE", mode, trainer=name)
         tensors = {key.rpartition(":")[2]: tensor for key, tensor in stored_tensors(tmp_path / mode).items()}
         learned[mode] = {key.removeprefix("personal/"): one for key, one in tensors.items() if "optimiser/" not in key}
+        learned[mode] = {key: learned[mode][key] for key in learned["centralised"]}  # a server may keep more
     assert learned["centralised"]
     torch.testing.assert_close(learned["federated"], learned["centralised"], rtol=0, atol=1e-5)
     torch.testing.assert_close(learned["local"], learned["centralised"], rtol=0, atol=1e-5)

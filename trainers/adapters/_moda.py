@@ -6,35 +6,45 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class MoDA:
+class Statistics:
     gini: float
     entropy: float
     regularity: float
     phi: float
 
     @property
-    def score(self) -> float:
+    def moda(self) -> float:
         """Eq. 9."""
         return (self.gini * self.entropy) ** (1 - self.phi) * self.regularity**self.phi
 
 
-def moda(counts: Sequence[int], classes: int, d_max: str = "1-1/k") -> MoDA:
+def statistics(counts: Sequence[int], classes: int, d_max: str = "1-1/k", phi: float | None = None) -> Statistics:
     """From the number of predictions of each class, among `classes` in all."""
     total = sum(counts)
     shares = [count / total for count in counts if count]  # Eq. 5
     k = len(shares)
-    phi = k / (k + classes)  # Eq. 10
+    phi = k / (k + classes) if phi is None else phi  # Eq. 10
     if k == 1:
-        return MoDA(gini=0.0, entropy=0.0, regularity=1.0, phi=phi)
+        return Statistics(gini=0.0, entropy=0.0, regularity=1.0, phi=phi)
     gini = (1 - sum(p**2 for p in shares)) / (1 - 1 / classes)  # Eq. 6
     entropy = -sum(p * math.log(p) for p in shares) / math.log(classes)
     deviation = sum((p - 1 / k) ** 2 for p in shares)  # Eq. 7
     # Eq. 8 prints 1/k, but the deviation reaches 1 − 1/k, and a negative regularity has no power φ.
     largest = 1 / k if d_max == "1/k" else 1 - 1 / k
-    return MoDA(gini, entropy, max(1 - deviation / largest, 0.0), phi)
+    return Statistics(gini, entropy, max(1 - deviation / largest, 0.0), phi)
 
 
-def alignment(counts: Sequence[int], classes: int, stability: float, d_max: str = "1-1/k") -> float:
+def alignment(
+    counts: Sequence[int],
+    classes: int,
+    stability: float,
+    d_max: str = "1-1/k",
+    statistic: str = "moda",
+    phi: float | None = None,
+) -> float:
     """ψ of Eq. 14: positive when the stream is nearly as even as it could be over the classes predicted."""
     ideal = [1 for count in counts if count]  # Eq. 11
-    return moda(counts, classes, d_max).score - stability * moda(ideal, classes, d_max).score
+    if len(ideal) == 1:  # one class is as even as it could be, which says nothing
+        return 0.0
+    found, best = (getattr(statistics(one, classes, d_max, phi), statistic) for one in (counts, ideal))
+    return found - stability * best

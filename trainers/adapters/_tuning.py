@@ -1,24 +1,89 @@
 """Gradient steps on a context at test time."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from fed import Prompt
+from fed import Deployed, Prompt, Stream
+from fed._progress import progress
+
+_IMAGES_AT_ONCE = 256  # whose views are held in memory
+
+Loss = Callable[[Tensor], Tensor]  # of logits
+MakeOptimiser = Callable[[list[Tensor]], Optimizer]
 
 
 def entropy(logits: Tensor) -> Tensor:
     return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
 
 
-def sgd_step(prompt: Prompt, loss: Callable[[Prompt], Tensor], lr: float) -> Prompt:
-    """One plain SGD step. With a batch of contexts and a loss for each, every context takes its own step."""
-    with torch.enable_grad():
-        context = prompt.context.detach().requires_grad_()
-        (gradient,) = torch.autograd.grad(loss(prompt.with_context(context)).sum(), context)
-    return prompt.with_context(context.detach() - lr * gradient)
+def marginal_entropy(logits: Tensor) -> Tensor:
+    """TPT's loss, [B, views, C] → [B]: the entropy of the views' mean prediction."""
+    return entropy(logits.log_softmax(-1).logsumexp(1))
 
 
-def copies(prompt: Prompt, count: int) -> Prompt:
-    return prompt.with_context(prompt.context.expand(count, *prompt.context.shape))
+def rate(setting: float, model: Deployed) -> float:
+    """A negative setting stands for the training rate."""
+    return model.lr if setting < 0 else setting
+
+
+class Tuner:
+    """A copy of a prompt, with an optimiser of its own.
+
+    With a batch of contexts and a loss for each, every context takes its own step: SGD and Adam are elementwise.
+    """
+
+    def __init__(self, model: Deployed, start: Prompt, optimiser: MakeOptimiser) -> None:
+        self._clip = model.clip
+        self._prompt = start.with_context(start.context.detach().clone().requires_grad_())
+        self._optimiser = optimiser([self._prompt.context])
+
+    def logits(self, features: Tensor) -> Tensor:
+        return self._clip.logits(features, self._prompt)
+
+    def step(self, features: Tensor, loss: Callable[[Tensor], Tensor | None]) -> Tensor:
+        """Returns the logits from before the step. A loss of None takes no step."""
+        with torch.enable_grad():
+            logits = self.logits(features)
+            if (value := loss(logits)) is not None:
+                self._optimiser.zero_grad()
+                value.sum().backward()
+                self._optimiser.step()
+        return logits.detach()
+
+
+def tune_singly(
+    model: Deployed,
+    start: Prompt,
+    stream: Stream,
+    images: Tensor,
+    *,
+    share: float,
+    confident: bool,
+    loss: Loss,
+    optimiser: MakeOptimiser,
+    steps: int = 1,
+) -> Tensor:
+    """Each image's logits under a prompt tuned on its own views. Many such prompts share a call of the text tower.
+
+    It is tuned on the `share` of its views with the lowest entropy if `confident`, and otherwise the highest.
+    """
+    size, logits = model.contexts_at_once(start), []
+    with progress("Adapting to each image", "image", total=len(images), delay=2) as bar:
+        for some in images.split(_IMAGES_AT_ONCE):
+            views = stream.views(some)
+            count = max(1, math.floor(round(share * views.shape[1], 9)))
+            chosen = entropy(model.clip.logits(views, start)).topk(count, largest=not confident).indices
+            kept = views.take_along_dim(chosen[..., None], dim=1)
+            for own, plain in zip(kept.split(size), stream.features[some].split(size), strict=True):
+                tuner = Tuner(
+                    model, start.with_context(start.context.expand(len(own), *start.context.shape)), optimiser
+                )
+                for _ in range(steps):
+                    tuner.step(own, loss)
+                logits.append(tuner.logits(plain[:, None])[:, 0])
+                bar.update(len(own))
+    return torch.cat(logits)

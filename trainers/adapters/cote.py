@@ -3,22 +3,19 @@
 Equation numbers are the paper's. docs/cote.md gives the reason for each default that the paper leaves open.
 """
 
-import math
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.optim import SGD
 
-from fed import ADAPTER_REGISTRY, Adapter, Backbone, Deployed, Option, Prompt, Stream
-from fed._progress import progress
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Prompt, Stream
 
 from ._moda import alignment
-from ._tuning import copies, entropy, sgd_step
+from ._tuning import Tuner, entropy, marginal_entropy, rate, tune_singly
 
 __all__ = ["COTE"]
-
-_IMAGES_AT_ONCE = 256  # whose views are held in memory
 
 
 @ADAPTER_REGISTRY.register()
@@ -36,6 +33,11 @@ class COTE(Adapter):
         "LOW_LOSS": Option("paper", choices=("paper", "tpt")),
         "HIGH_LR": Option(-1.0, at_least=0),  # -1: the training rate; 0: no step
         "LOW_LR": Option(-1.0, at_least=0),
+        # The paper's ablations: Table 3, Table 4 and Figure 3.
+        "STATISTIC": Option("moda", choices=("moda", "gini", "entropy", "regularity")),
+        "BRANCH": Option("both", choices=("both", "high", "low")),
+        "ROUTING": True,
+        "PHI": Option(-1.0, at_least=0, at_most=1),  # -1: adaptive
     }
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
@@ -43,68 +45,45 @@ class COTE(Adapter):
         prompts = {"local": model.local_prompt, "global": model.global_prompt, "clip": model.clip_prompt}
 
         logits = clip.logits(features, prompts[options.HISTOGRAM])
-        psi = alignment(logits.argmax(1).bincount().tolist(), logits.shape[1], options.LAMBDA, options.D_MAX)
-        route = options.TIE if psi == 0 else "global" if psi > 0 else "local"
+        counts, phi = logits.argmax(1).bincount().tolist(), None if options.PHI < 0 else options.PHI
+        psi = alignment(counts, logits.shape[1], options.LAMBDA, options.D_MAX, options.STATISTIC, phi)
+        route = "local" if psi < 0 or not options.ROUTING else "global" if psi > 0 else options.TIE
 
         confidence = clip.logits(features, prompts[options.CONFIDENCE]).softmax(1).amax(1)  # Eq. 15
         is_high = confidence > options.TAU  # Eq. 16
+        if options.BRANCH != "both":
+            is_high.fill_(options.BRANCH == "high")
         high, low = is_high.nonzero()[:, 0], (~is_high).nonzero()[:, 0]
 
         adapted = torch.empty_like(logits)
         if len(high):
-            refined = self._refine(model, prompts[route], features[high])  # Eq. 17
-            adapted[high] = clip.logits(features[high], refined)
+            adapted[high] = self._adapt_together(model, prompts[route], features[high])  # Eq. 17
         if len(low):
-            start = prompts["clip" if route == "global" else "local"]  # Eq. 20
-            adapted[low] = self._adapt_singly(model, start, stream, low)
+            start = "clip" if route == "global" else "local"  # Eq. 20
+            adapted[low] = stream._once_each(start, low, partial(self._adapt_singly, model, prompts[start], stream))
         return adapted.softmax(1), {"psi": psi, "route": route, "high_share": len(high) / len(stream)}
 
-    def _refine(self, model: Deployed, prompt: Prompt, features: Tensor) -> Prompt:
+    def _adapt_together(self, model: Deployed, start: Prompt, features: Tensor) -> Tensor:
         """One pass of SGD towards the starting prompt's own predictions."""
-        if lr := _rate(self.options.HIGH_LR, model):
-            labels = model.clip.logits(features, prompt).argmax(1)  # Eq. 18
-            for batch in zip(features.split(model.batch_size), labels.split(model.batch_size), strict=True):
-                prompt = sgd_step(prompt, partial(_high_loss, model.clip, *batch), lr)
-        return prompt
+        logits = model.clip.logits(features, start)
+        if not (lr := rate(self.options.HIGH_LR, model)):
+            return logits
+        tuner, labels = Tuner(model, start, partial(SGD, lr=lr)), logits.argmax(1)  # Eq. 18
+        for batch, target in zip(features.split(model.batch_size), labels.split(model.batch_size), strict=True):
+            tuner.step(batch, partial(F.cross_entropy, target=target))  # Eq. 19
+        return tuner.logits(features)
 
     def _adapt_singly(self, model: Deployed, start: Prompt, stream: Stream, low: Tensor) -> Tensor:
-        """Each image's logits under a prompt of its own. Many such prompts share a call of the text tower."""
-        clip = model.clip
-        if not (lr := _rate(self.options.LOW_LR, model)):
-            return clip.logits(stream.features[low], start)
-        logits = []
-        with progress("Low-confidence images", "image", total=len(low), delay=2) as bar:
-            for images in low.split(_IMAGES_AT_ONCE):
-                kept = self._select_views(clip, start, stream.views(images))
-                size = model.contexts_at_once(start)
-                for views, plain in zip(kept.split(size), stream.features[images].split(size), strict=True):
-                    loss = partial(_tpt_loss if self.options.LOW_LOSS == "tpt" else _low_loss, clip, views)
-                    tuned = sgd_step(copies(start, len(views)), loss, lr)
-                    logits.append(clip.logits(plain[:, None], tuned)[:, 0])
-                    bar.update(len(views))
-        return torch.cat(logits)
-
-    def _select_views(self, clip: Backbone, prompt: Prompt, views: Tensor) -> Tensor:
-        """The share β of each image's views with the highest entropy (Eq. 21), or for TPT's loss the lowest."""
-        count = max(1, math.floor(round(self.options.BETA * views.shape[1], 9)))
-        order = entropy(clip.logits(views, prompt)).topk(count, largest=self.options.LOW_LOSS == "paper").indices
-        return views.take_along_dim(order[..., None], dim=1)
+        """One SGD step on each image's views of highest entropy (Eq. 21), or TPT's step on those of lowest."""
+        if not (lr := rate(self.options.LOW_LR, model)):
+            return model.clip.logits(stream.features[low], start)
+        as_tpt = self.options.LOW_LOSS == "tpt"
+        loss, sgd = marginal_entropy if as_tpt else _low_loss, partial(SGD, lr=lr)
+        return tune_singly(
+            model, start, stream, low, share=self.options.BETA, confident=as_tpt, loss=loss, optimiser=sgd
+        )
 
 
-def _rate(setting: float, model: Deployed) -> float:
-    return model.lr if setting < 0 else setting
-
-
-def _high_loss(clip: Backbone, features: Tensor, labels: Tensor, prompt: Prompt) -> Tensor:
-    """Eq. 19."""
-    return F.cross_entropy(clip.logits(features, prompt), labels)
-
-
-def _low_loss(clip: Backbone, views: Tensor, prompts: Prompt) -> Tensor:
+def _low_loss(logits: Tensor) -> Tensor:
     """Eq. 22, for each image. As printed, it raises the entropy."""
-    return -entropy(clip.logits(views, prompts)).mean(1)
-
-
-def _tpt_loss(clip: Backbone, views: Tensor, prompts: Prompt) -> Tensor:
-    """For each image, the entropy of its views' mean prediction (Shu et al. 2022)."""
-    return entropy(clip.logits(views, prompts).log_softmax(-1).logsumexp(1))
+    return -entropy(logits).mean(1)

@@ -4,14 +4,11 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fed import ADAPTER_REGISTRY, Datum, Deployed, Prompt, Stream, UserError
-from fed._config import resolve
-from fed.clip._features import ImageFeatures
-from fed.data._images import Picture
-from fed.testtime._hook import Hook, clip_prompt
-from fed.trainers.adapters import _tuning, cote
-from fed.trainers.adapters._moda import alignment, moda
-from support import CLASSES, tokenizer
+from fed import Prompt, Stream, UserError
+from fed.testtime._hook import clip_prompt
+from fed.trainers.adapters import _tuning
+from fed.trainers.adapters._moda import alignment, statistics
+from support import CLASSES, make_hook, tokenizer
 
 SKEWED = [70, 20, 5, 3, 1, 1]
 
@@ -27,27 +24,12 @@ SKEWED = [70, 20, 5, 3, 1, 1]
     ],
 )
 def test_moda_against_worked_values(counts, classes, d_max, expected):
-    found = moda(counts, classes, d_max)
-    assert [*astuple(found), found.score, alignment(counts, classes, 0.9, d_max)] == pytest.approx(expected, abs=1e-6)
-
-
-@pytest.fixture
-def model(clip):
-    generator, texts = torch.Generator().manual_seed(3), tuple(f"{name}." for name in CLASSES)
-    prompts = [Prompt(0.05 * torch.randn(4, 16, generator=generator), texts) for _ in range(2)]
-    return Deployed(clip, *prompts, clip_prompt(clip, "a photo of a {}, a thing.", CLASSES), lr=0.002, batch_size=4)
-
-
-@pytest.fixture
-def stream(clip, images, tmp_path):
-    pictures = [Picture.of(Datum(str(path))) for path in sorted(images.rglob("*.png"))[::5]]
-    return Stream(pictures, ImageFeatures(clip, tmp_path), seed=1, views=20)
+    found = statistics(counts, classes, d_max)
+    assert [*astuple(found), found.moda, alignment(counts, classes, 0.9, d_max)] == pytest.approx(expected, abs=1e-6)
 
 
 def adapt(model, stream, **options):
-    chosen = {f"TTA.COTE.{key}": value for key, value in options.items()}
-    cfg = resolve({"TRAINER.NAME": "COTE", "DATASET.NAME": "ImageFolder", **chosen})
-    return Hook(ADAPTER_REGISTRY.get("COTE"), cfg.TTA.COTE).run(model, stream)
+    return make_hook("COTE", **options).run(model, stream)
 
 
 def plain_logits(model, prompt, features):
@@ -101,7 +83,7 @@ def plain_cote(model, stream, route, tau, low_loss):
 @pytest.mark.parametrize(("route", "stability"), [("global", 0), ("local", 2)])
 def test_cote_equals_a_plain_loop_over_images(model, stream, monkeypatch, route, stability, low_loss):
     model = replace(model, _chunk=5)
-    monkeypatch.setattr(cote, "_IMAGES_AT_ONCE", 7)
+    monkeypatch.setattr(_tuning, "_IMAGES_AT_ONCE", 7)
     tau = between(confidence(model, stream))
     probabilities, readings = adapt(model, stream, TAU=tau, LAMBDA=stability, LOW_LOSS=low_loss, TIE=route)
     assert (readings["route"], readings["high_share"]) == (route, 0.5)
@@ -148,12 +130,33 @@ def test_a_stream_of_one_image_stays_with_the_local_prompt(model, stream):
     assert (readings["psi"], readings["route"]) == (0, "local")
 
 
-def test_adapting_leaves_the_stored_prompts_alone(model, stream):
-    before = [prompt.context.clone() for prompt in (model.global_prompt, model.local_prompt, model.clip_prompt)]
-    first, second = (adapt(model, stream, TAU=between(confidence(model, stream)))[0] for _ in range(2))
-    assert torch.equal(first, second)
-    after = [prompt.context for prompt in (model.global_prompt, model.local_prompt, model.clip_prompt)]
-    assert all(map(torch.equal, before, after))
+@pytest.mark.parametrize(
+    ("options", "psi"),
+    [  # from the worked values above, and G = 0.841751 and E = 0.389076 for six even classes of a hundred
+        ({"statistic": "gini"}, 0.471111 - 0.9 * 0.841751),
+        ({"statistic": "entropy"}, 0.199482 - 0.9 * 0.389076),
+        ({"statistic": "regularity"}, 0.559680 - 0.9),
+        ({"phi": 0}, 0.471111 * 0.199482 - 0.9 * 0.841751 * 0.389076),
+        ({"phi": 0.25}, (0.471111 * 0.199482) ** 0.75 * 0.559680**0.25 - 0.9 * (0.841751 * 0.389076) ** 0.75),
+        ({"phi": 1}, 0.559680 - 0.9),
+    ],
+)
+def test_the_ablated_alignments_against_worked_values(model, stream, options, psi):
+    assert alignment(SKEWED, 100, 0.9, **options) == pytest.approx(psi, abs=1e-5)
+    assert alignment([12], 100, 0.9, **options) == 0
+    stream.features = F.normalize(torch.randn(24, 16, generator=torch.Generator().manual_seed(0)), dim=1)
+    counts = plain_logits(model, model.local_prompt, stream.features).argmax(1).bincount().tolist()
+    found = adapt(model, stream, LOW_LR=0, **{key.upper(): value for key, value in options.items()})[1]["psi"]
+    assert found == pytest.approx(alignment(counts, len(CLASSES), 0.9, **options))
+    assert found != pytest.approx(alignment(counts, len(CLASSES), 0.9))
+
+
+@pytest.mark.parametrize("routing", [True, False])
+@pytest.mark.parametrize(("branch", "tau"), [("high", 0), ("low", 1)])
+def test_one_branch_takes_every_image(model, stream, branch, tau, routing):
+    found, _ = adapt(model, stream, BRANCH=branch, ROUTING=routing, TAU=1 - tau, LAMBDA=0, TIE="global")
+    expected = plain_cote(model, stream, "global" if routing else "local", tau, "paper")
+    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
 
 
 def test_a_rate_that_gives_nan_is_reported(model, stream):

@@ -1,0 +1,11 @@
+# pFedMoAP's schedule. Its paper adds DATASET.NUM_SHOTS 16 and FED.PARTITION pathological.
+DATALOADER:
+  TRAIN_X:
+    BATCH_SIZE: 32
+OPTIM:
+  LR: 0.002
+  LR_SCHEDULER: "cosine"
+FED:
+  NUM_CLIENTS: 10
+  ROUNDS: 10
+  LOCAL_EPOCHS: 5

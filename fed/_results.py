@@ -1,0 +1,101 @@
+"""From the scores of a run's rows to what results.json holds."""
+
+import platform
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from statistics import pstdev
+from typing import Any
+
+from yacs.config import CfgNode
+
+from fed._method import Method, Scores
+from fed._notes import notes, unofficial
+from fed._registry import ADAPTER_REGISTRY
+from fed.evaluation._federation import Federation
+from fed.evaluation._protocols import summarise
+from fed.federation._loop import Round
+
+Results = dict[str, Any]
+
+
+@dataclass
+class Measured:
+    clients: dict[str, Scores] = field(default_factory=dict)  # by row
+    held_out: dict[str, Scores] = field(default_factory=dict)
+    rounds: dict[str, list[Round]] = field(default_factory=dict)  # by method
+
+
+def scores_of(cfg: CfgNode, federation: Federation, measured: Measured) -> Results:
+    methods: dict[str, Any] = {}
+    by_dataset: dict[str, Any] = {}
+    for row, clients in measured.clients.items():
+        scored = [(federation.clients[name].dataset, scores) for name, scores in clients.items()]
+        accuracies = [
+            (dataset, column, score["accuracy"])
+            for dataset, scores in (*scored, *measured.held_out[row].items())
+            for column, score in scores.items()
+        ]
+        methods[row], of_datasets = summarise(cfg.PROTOCOL, accuracies, federation.columns())
+        for dataset, columns in of_datasets.items():
+            by_dataset.setdefault(dataset, {})[row] = columns
+    return {
+        "seed": cfg.SEED,
+        "methods": methods,
+        "datasets": by_dataset,
+        "client_deviation": {row: _deviations(clients) for row, clients in measured.clients.items()},
+        "headline": cfg.TRAINER.NAME if cfg.TRAINER.NAME in methods else list(methods)[-1],
+    }
+
+
+def facts_of(
+    cfg: CfgNode, federation: Federation, methods: Sequence[Method], datasets: Mapping[str, Any], measured: Measured
+) -> Results:
+    """What it takes to read the scores."""
+    return {
+        "protocol": cfg.PROTOCOL,
+        "split": cfg.TEST.SPLIT,
+        "official_split": cfg.PROTOCOL != "BRFL" and not unofficial(datasets),
+        "test_images": {title: len(dataset.test or ()) for title, dataset in datasets.items()},
+        "num_clients": len(federation.clients),
+        "notes": notes(cfg, methods, datasets),
+        "rows": {
+            row.name: {
+                "method": method.name,
+                "trainer": method.node,
+                "personalised": row.personalised,
+                "adapter": row.adapter and ADAPTER_REGISTRY.get(row.adapter)._node(),
+            }
+            for method in methods
+            for row in method.rows
+        },
+        "bytes_uploaded": {
+            one.name: sum(record["bytes"] for record in measured.rounds[one.name]) if one.mode == "federated" else 0
+            for one in methods
+            if one.trains
+        },
+        "versions": _versions(),
+        "training_images": {name: len(client.train) for name, client in federation.clients.items()},
+        "label_counts": {
+            name: dict(sorted(Counter(example.label for example in client.train).items()))
+            for name, client in federation.clients.items()
+        },
+    }
+
+
+def _deviations(clients: Scores) -> dict[str, float]:
+    """Over the clients, who are the whole population. Where each has one column, such as its domain, also over all."""
+    found = defaultdict(list)
+    for scores in clients.values():
+        for column, score in scores.items():
+            found[column].append(score["accuracy"])
+    if len(found) > 1 and all(len(scores) == 1 for scores in clients.values()):
+        found["avg"] = [accuracy for accuracies in found.values() for accuracy in accuracies]
+    return {column: pstdev(accuracies) for column, accuracies in found.items()}
+
+
+def _versions() -> dict[str, str]:
+    wanted = {"fedprompt", "torch", "torchvision", "open-clip-torch", "numpy", "pillow"}
+    installed = {name: found.version for name in sorted(wanted) for found in metadata.distributions(name=name)}
+    return {"python": platform.python_version(), **installed}

@@ -1,0 +1,33 @@
+"""A run's course in TensorBoard, if that is installed."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+
+class Tracker:
+    def __init__(self, writer: Any = None) -> None:
+        self._writer = writer
+
+    def round(self, method: str, record: Mapping[str, Any]) -> None:
+        for figure in ("loss", "lr", "val_accuracy"):
+            if self._writer and figure in record:
+                self._writer.add_scalar(f"{figure}/{method}", record[figure], record["round"])
+
+    def scores(self, rows: Mapping[str, Mapping[str, float]], split: str) -> None:
+        for row, columns in rows.items() if self._writer else ():
+            for column, accuracy in columns.items():
+                self._writer.add_scalar(f"{split} {column}/{row}", accuracy, 0)
+
+
+@contextmanager
+def tracking(folder: Path) -> Iterator[Tracker]:
+    if not find_spec("tensorboard"):
+        yield Tracker()
+        return
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(folder), flush_secs=10) as writer:
+        yield Tracker(writer)

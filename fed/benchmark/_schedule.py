@@ -1,0 +1,66 @@
+"""Runs a plan to its end, and writes down which runs make its table."""
+
+from collections.abc import Collection
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from pathlib import Path
+from typing import Any
+
+from fed._progress import progress
+from fed._storage import write_json
+from fed.benchmark._jobs import Job
+from fed.benchmark._plan import Cell, Plan
+from fed.benchmark._workers import Workers
+
+Failures = dict[Path, str]  # by folder: the run, and what went wrong
+
+
+def run_plan(plan: Plan, workers: Workers) -> Failures:
+    failures: Failures = {}
+    running: dict[Future[str], Job] = {}
+    try:
+        with progress("Benchmark", "run", total=0) as bar:
+            while waiting := plan.waiting(failures):  # each pass may settle a choice
+                bar.total = bar.n + len(waiting)
+                while waiting or running:
+                    while len(running) < workers.slots and (job := _first_ready(waiting, running.values())):
+                        waiting.remove(job)
+                        bar.write(f"Running {job.title}")
+                        running[workers.start(job.prepare(), job.folder)] = job
+                    for outcome in wait(running, return_when=FIRST_COMPLETED).done:
+                        job = running.pop(outcome)
+                        if not job.is_done:
+                            failures[job.folder] = f"{job.title}: {outcome.result() or 'it left no results'}"
+                            bar.write(f"Failed: {failures[job.folder]}")
+                        bar.update()
+    finally:
+        workers.stop()
+    return failures
+
+
+def write_index(plan: Plan, failed: Collection[Path]) -> Path:
+    """The file that `fedprompt report` takes."""
+
+    def described(cell: Cell) -> dict[str, Any]:
+        scores = [job.score() if job.is_done else None for job in cell.trials]
+        return {
+            "label": cell.entry.label,
+            "dataset": cell.dataset,
+            "sweep": cell.entry.sweep,
+            "chosen": cell.chosen,
+            "trials": [{"values": one, "score": at} for one, at in zip(cell.entry.candidates, scores, strict=False)],
+            "runs": [job.folder.relative_to(plan.root).as_posix() for job in cell.runs if job.is_done],
+        }
+
+    index = plan.root / f"{plan.grid.name}.json"
+    write_json(index, {"title": plan.grid.title, "cells": list(map(described, plan.cells(failed)))})
+    return index
+
+
+def _first_ready(waiting: list[Job], running: Collection[Job]) -> Job | None:
+    """A job waits while another computes a stage that it could then copy."""
+
+    def is_ready(job: Job) -> bool:
+        lacking = [stage for stage in job.stages if not job.finished_with(stage)]
+        return not any(job.shares(stage, other) for stage in lacking for other in running)
+
+    return next(filter(is_ready, waiting), None)

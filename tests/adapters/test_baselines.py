@@ -1,0 +1,102 @@
+"""PL, TENT and TPT, against steps worked out without the project's tuning code."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from fed import Prompt, Stream
+from fed.trainers.adapters import _tuning
+from support import make_hook
+
+
+def plain_logits(model, context, features, prompt=None):
+    texts = (prompt or model.local_prompt).texts
+    return model.clip.logit_scale * features @ model.clip.text._encode_plainly(Prompt(context, texts)).T
+
+
+def predicted_and_gradient(model, context, features, by_logits):
+    """`by_logits` is the loss's derivative as a formula in the probabilities."""
+    context = context.clone().requires_grad_()
+    logits = plain_logits(model, context, features)
+    p = logits.detach().softmax(1)
+    return p, torch.autograd.grad(logits, context, by_logits(p))[0]
+
+
+def of_entropy(p):
+    return -p * (p.log() - (p * p.log()).sum(1, keepdim=True)) / len(p)
+
+
+@pytest.mark.parametrize("confident_only", [False, True])
+def test_pl_matches_hand_computed_steps(model, stream, confident_only):
+    context, momentum, expected = model.local_prompt.context, 0, []
+    threshold = plain_logits(model, context, stream.features).softmax(1).amax(1).mean().item() * confident_only
+
+    def of_cross_entropy(p):
+        kept = p.amax(1, keepdim=True) > threshold
+        return kept * (p - torch.eye(p.shape[1])[p.argmax(1)]) / kept.sum().clamp(min=1)
+
+    for batch in stream.features.split(4):
+        p, gradient = predicted_and_gradient(model, context, batch, of_cross_entropy)
+        expected.append(p)
+        if gradient.any():
+            momentum = 0.9 * momentum + gradient + 5e-4 * context
+            context = context - 0.002 * momentum
+    found, _ = make_hook("PL", THRESHOLD=threshold).run(model, stream)
+    torch.testing.assert_close(found, torch.cat(expected), rtol=0, atol=5e-5)
+    assert not torch.allclose(found, make_hook("PL", THRESHOLD=1).run(model, stream)[0], atol=1e-3)
+
+
+def test_tent_matches_hand_computed_steps(model, stream):
+    context, mean, square, expected = model.local_prompt.context, 0, 0, []
+    for step, batch in enumerate(stream.features.split(8), 1):
+        p, gradient = predicted_and_gradient(model, context, batch, of_entropy)
+        expected.append(p)
+        mean, square = 0.9 * mean + 0.1 * gradient, 0.999 * square + 0.001 * gradient**2
+        context = context - 1e-3 * (mean / (1 - 0.9**step)) / ((square / (1 - 0.999**step)).sqrt() + 1e-8)
+    found, _ = make_hook("TENT", BATCH_SIZE=8).run(model, stream)
+    torch.testing.assert_close(found, torch.cat(expected), rtol=0, atol=1e-4)
+    unadapted = plain_logits(model, model.local_prompt.context, stream.features).softmax(1)
+    assert not torch.allclose(found[8:], unadapted[8:], atol=1e-3)
+
+
+def test_episodic_tent_takes_each_batch_alone(model, stream):
+    last = Stream(stream._pictures[-4:], stream._encode, 1, 1)
+    alone, _ = make_hook("TENT", STEPS=2).run(model, last)
+    torch.testing.assert_close(make_hook("TENT", STEPS=2, EPISODIC=True).run(model, stream)[0][-4:], alone)
+    assert not torch.allclose(make_hook("TENT", STEPS=2).run(model, stream)[0][-4:], alone, atol=1e-3)
+
+
+@pytest.mark.parametrize(("start", "steps"), [("local", 1), ("clip", 2)])
+def test_batched_tpt_equals_a_plain_loop_over_images(model, stream, monkeypatch, start, steps):
+    monkeypatch.setattr(_tuning, "_IMAGES_AT_ONCE", 7)
+    prompt, expected = {"local": model.local_prompt, "clip": model.clip_prompt}[start], []
+    for views in stream.views(torch.arange(len(stream))):
+        context = prompt.context.clone().requires_grad_()
+        optimiser, kept = torch.optim.AdamW([context], lr=5e-3), None
+        for _ in range(steps):
+            p = plain_logits(model, context, views, prompt).softmax(1)
+            kept = (-(p * p.log()).sum(1)).argsort()[:2] if kept is None else kept  # a tenth of 20 views
+            mean = p[kept].mean(0)
+            optimiser.zero_grad()
+            (-(mean * mean.log()).sum()).backward()
+            optimiser.step()
+        expected.append(plain_logits(model, context.detach(), views[0], prompt).softmax(0))
+    found, _ = make_hook("TPT", START=start, STEPS=steps).run(replace(model, _chunk=5), stream)
+    torch.testing.assert_close(found, torch.stack(expected), rtol=0, atol=2e-4)
+    assert not torch.allclose(found, plain_logits(model, prompt.context, stream.features, prompt).softmax(1), atol=1e-2)
+
+
+def test_tpts_result_does_not_depend_on_the_images_before(model, stream):
+    whole, _ = make_hook("TPT").run(model, stream)
+    backwards, _ = make_hook("TPT").run(model, Stream(stream._pictures[:-6:-1], stream._encode, 1, 20))
+    torch.testing.assert_close(backwards, whole.flip(0)[:5], rtol=0, atol=2e-4)
+
+
+def test_mix_costs_tpt_no_further_step(train, monkeypatch):
+    stepped, step = [], _tuning.Tuner.step
+    monkeypatch.setattr(_tuning.Tuner, "step", lambda *given: stepped.append(len(given[1])) or step(*given))
+    clients = train("run", "TTA.METHODS", "TPT")["clients"]["TPT"].values()
+    assert 0 < sum(stepped) <= sum(streams["mix"]["total"] for streams in clients)
+    for streams in clients:
+        assert streams["mix"]["correct"] == sum(streams[name]["correct"] for name in ("ori", "corr", "ooc"))

@@ -1,0 +1,215 @@
+import json
+import re
+from collections import Counter
+from concurrent.futures import Future
+
+import pytest
+import yaml
+
+import support
+from fed._cli import main
+from fed._yaml import shipped
+from fed.benchmark import _command, _workers
+from fed.benchmark._grid import read_grid
+from fed.federation._client import Client
+
+SMALL = {"PROTOCOL": "BRFL", "FED.NUM_CLIENTS": 3, "FED.ALPHA": 0.5, "FED.ROUNDS": 2, "OPTIM.LR": 0.01, "TTA.VIEWS": 2}
+
+
+@pytest.fixture
+def benchmark(images, backbone, tmp_path):
+    """Runs a grid with these methods, and gives its cells by label."""
+
+    def run(methods, *flags, name="grid", **fields):
+        grid = {"trainer": "COTE", "datasets": str(images), "set": SMALL | {"MODEL.BACKBONE.NAME": str(backbone)}}
+        (tmp_path / f"{name}.yaml").write_text(yaml.safe_dump(grid | {"methods": methods} | fields, sort_keys=False))
+        main(["benchmark", str(tmp_path / f"{name}.yaml"), "--output-dir", str(tmp_path / "out"), *map(str, flags)])
+        return {} if "--dry-run" in flags else cells(tmp_path / f"out/{name}.json")
+
+    return run
+
+
+def cells(index):
+    found = {cell["label"]: cell for cell in json.loads(index.read_text())["cells"]}
+    for cell in found.values():
+        cell["results"] = [json.loads((index.parent / run / "results.json").read_text()) for run in cell["runs"]]
+    return found
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the rounds and the fine-tunings of all clients."""
+    done, train = Counter(), Client._train
+    monkeypatch.setattr(Client, "_train", lambda *given: done.update([given[4].split()[0]]) or train(*given))
+    return done
+
+
+def test_rows_share_their_training_and_equal_a_single_runs(benchmark, images, backbone, tmp_path, work, capsys):
+    methods = ["ZeroshotCLIP", "PromptFL", "PromptFL+FT", "pFedMoAP", "TENT", "COTE"]
+    benchmark(methods, "--dry-run", seeds=[1, 2])
+    plan = [line.split("  ") for line in capsys.readouterr().out.splitlines() if "seed 2" in line]
+    reuse = "reuse training"
+    assert [next(filter(None, line[1:])).strip() for line in plan] == ["score", "train", reuse, "train", reuse, reuse]
+    assert not (tmp_path / "out").exists()
+
+    found = benchmark(methods, seeds=[1, 2])
+    assert work == {"round": 2 * 2 * 3 * 2, "fine-tuning": 2 * 3}
+    assert "±" in capsys.readouterr().out
+    benchmark(methods, seeds=[1, 2])
+    assert "Running" not in capsys.readouterr().out
+    benchmark({"Sharper": {"run": "TENT", "set": {"TTA.TENT.LR": 0.1}}}, name="another")
+    assert work == {"round": 24, "fine-tuning": 6}
+
+    keys = ["TRAINER.ROWS", "ZeroshotCLIP,COTE,pFedMoAP", "TTA.METHODS", "TENT,COTE", "SEED", 2, "TTA.COTE.TAU", 0.7]
+    keys += ["DATALOADER.TRAIN_X.BATCH_SIZE", 32, *(word for pair in SMALL.items() for word in pair)]
+    single = support.train(images, backbone, tmp_path / "single", *keys)
+    assert {label: cell["results"][1]["clients"][label] for label, cell in found.items()} == single["clients"]
+
+
+def test_it_chooses_on_validation_and_tests_only_the_winner(benchmark, tmp_path):
+    methods = {
+        "PromptFL": {"choose": {"TRAINER.PROMPTFL.LR": [0, 0.01, 1e-9]}},
+        "PL": {"after": "PromptFL", "choose": [{"TTA.PL.THRESHOLD": 1, "TTA.PL.LR": lr} for lr in (0.5, 0.1)]},
+        "tau": {"run": "COTE", "after": "PL", "sweep": {"TTA.COTE.TAU": [0.1, 0.9]}},
+    }
+    found = benchmark(methods)
+    scores = [trial["score"] for trial in found["PromptFL"]["trials"]]
+    assert scores[1] > max(scores[0], scores[2])
+    assert found["PromptFL"]["chosen"] == {"TRAINER.PROMPTFL.LR": 0.01}
+    assert found["PL"]["chosen"]["TTA.PL.LR"] == 0.5  # a tie goes to the first
+    assert [found[f"tau {tau}"]["sweep"] for tau in (0.1, 0.9)] == [["TTA.COTE.TAU", 0.1], ["TTA.COTE.TAU", 0.9]]
+    runs = [json.loads(file.read_text())["settings"] for file in tmp_path.glob("out/**/run.json")]
+    assert [run["TRAINER.PROMPTFL.LR"] for run in runs if run.get("TEST.SPLIT") != "val"] == [0.01] * 4
+    assert len(runs) == 4 + 5
+
+
+def test_it_goes_on_past_failures_and_lists_them(benchmark, images, tmp_path, capsys):
+    methods = {
+        "PromptFL": {"choose": {"TRAINER.PROMPTFL.LR": [1e38, 0.01]}},
+        "FedCoOp": {"choose": {"TRAINER.FEDCOOP.LR": [1e38]}},
+        "ZeroshotCLIP": {},
+    }
+    with pytest.raises(SystemExit, match=r"^1$"):
+        benchmark(methods, datasets=[str(tmp_path / "gone"), str(images)])
+    printed = capsys.readouterr()
+    assert [line.split()[0] for line in printed.out.splitlines() if line.endswith("  1")] == [
+        "PromptFL",
+        "ZeroshotCLIP",
+    ]
+    assert "ZeroshotCLIP on gone, seed 1: there is no folder" in printed.err
+    assert re.search(r"things, seed 1, on validation with TRAINER.PROMPTFL.LR 1e\+38: the loss .* NaN", printed.err)
+    assert f"FedCoOp on {images}: not run" in printed.err
+
+
+def test_a_broken_benchmark_resumes(benchmark, monkeypatch, work, capsys):
+    keys, fit = ["FED.CHECKPOINT_SECONDS", 0], Client.fit
+
+    def stop_in_round_two(client, message):
+        if message.values["round"] == 2:
+            raise KeyboardInterrupt
+        return fit(client, message)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(Client, "fit", stop_in_round_two)
+        benchmark(["PromptFL", "PL"], *keys)
+    benchmark(["PromptFL", "PL"], "--dry-run")
+    assert " resume " in capsys.readouterr().out
+    assert all(cell["runs"] for cell in benchmark(["PromptFL", "PL"], *keys).values())
+    assert work == {"round": 2 * 3, "fine-tuning": 3}
+
+
+@pytest.mark.parametrize(
+    ("last", "fields", "words"),
+    [
+        ({"PL": {"set": {"TTA.PL.RATE": 1}}}, {}, "unknown config key 'TTA.PL.RATE'"),
+        ({"PL": {"choose": {"TTA.PL.LR": [1, "fast"]}}}, {}, "TTA.PL.LR is 'fast'"),
+        ({"PL": {"choose": {"TTA.PL.LR": 1}}}, {}, "give it a list"),
+        ({"TPT": {"trainer": "FedOTP"}}, {}, "FedOTP has no single prompt for TPT"),
+        ({"TPT": {"trainer": "FedCSAP"}}, {}, "FedCSAP has no single prompt for TPT"),
+        ({"TPT": {}}, {"trainer": None}, "has to follow a trainer"),
+        ({"TNET": {}}, {}, "did you mean TENT"),
+        ({"FedOTP+FT": {}}, {}, "give FedOTP+FT `trainer: FedOTP`"),
+        ({"FedOTP+FT": {"trainer": "FedOTP"}}, {}, "set FED.FINETUNE_EPOCHS"),
+        ({"PL": {"after": "TENT"}}, {}, "no method above it"),
+        ({"PL": {"chose": {}}}, {}, "did you mean choose"),
+        ({"PL": {"set": {"SEED": 3}}}, {}, "use seeds instead"),
+        ({"PL": {"set": {"FED.PARTITION": "iid"}}}, {}, "has its own partition"),
+        ({}, {"seed": 1}, "did you mean seeds"),
+        ({}, {"seeds": [1, -1]}, "whole numbers from 0 up"),
+        ({}, {"datasets": ["demo", "cifar1000"]}, "did you mean cifar100"),
+        ({}, {"extends": "grid.yaml"}, "extends itself"),
+    ],
+)
+def test_a_bad_grid_is_refused_before_its_first_run(benchmark, refusal, tmp_path, last, fields, words):
+    assert words in refusal(benchmark, {"PromptFL": {}} | last, **fields)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--jobs", 0], "at least 1"),
+        (["--slurm", "gpu"], "NAME=VALUE"),
+        (["--slurm", "cluster=local,partitions=a"], "partitions"),
+        (["TTA.PL.LR", 1], "pass --no-choice"),
+    ],
+)
+def test_bad_flags_are_refused(benchmark, refusal, flags, words):
+    assert words in refusal(benchmark, {"PL": {"choose": {"TTA.PL.LR": [1, 2]}}}, *flags)
+
+
+@pytest.mark.parametrize("name", shipped("benchmarks"))
+def test_every_shipped_grid_is_sound(name, tmp_path, capsys):
+    main(["benchmark", name, "--dry-run", "--no-choice", "--seeds", "1", "--output-dir", str(tmp_path)])
+    grid = read_grid(name, {})
+    assert capsys.readouterr().out.count(", seed 1") == len(grid.entries) * len(grid.datasets)
+
+
+def test_an_ablation_keeps_only_the_rows_that_it_comes_after():
+    labels = [entry.label for entry in read_grid("cote_table3", {}).entries]
+    assert labels == ["PromptFL", "PromptFL+FT", "COTE", "Gini", "Entropy", "Regularity"]
+    assert read_grid("cote_table2", {}).entries == read_grid("cote_table1", {}).entries
+
+
+def test_runs_side_by_side_wait_for_the_stage_that_they_share(benchmark, monkeypatch, work):
+    batches = [[]]
+
+    class Deferred(_workers.Workers):
+        slots = 8
+
+        def start(self, arguments, folder):
+            batches[-1].append((outcome := Future(), arguments))
+            return outcome
+
+    def wait(running, return_when):
+        for outcome, arguments in batches[-1]:
+            outcome.set_result(main(["train", *arguments]) or "")
+        batches.append([])
+        return type("Waited", (), {"done": list(running)})
+
+    monkeypatch.setattr(_command, "Workers", Deferred)
+    monkeypatch.setattr("fed.benchmark._schedule.wait", wait)
+    benchmark(["PromptFL", "PL", "TENT", "COTE", "pFedMoAP"])
+    assert list(map(len, batches)) == [2, 1, 2, 0]
+    assert work == {"round": 2 * 2 * 3, "fine-tuning": 3}
+
+
+def test_each_gpu_gets_a_process_of_its_own(benchmark, monkeypatch, tmp_path, capsys):
+    devices, popen = [], _workers.subprocess.Popen
+    monkeypatch.setattr(
+        _workers.subprocess,
+        "Popen",
+        lambda *given, env, **rest: devices.append(env["CUDA_VISIBLE_DEVICES"]) or popen(*given, env=env, **rest),
+    )
+    with pytest.raises(SystemExit, match=r"^1$"):
+        benchmark({"ZeroshotCLIP": {}, "PromptFL": {"set": {"FED.NUM_CLIENTS": 99}}}, "--gpus", "5,7")
+    assert devices == ["5", "7"]
+    assert "PromptFL on things, seed 1: 120 images are too few" in capsys.readouterr().err
+    assert cells(tmp_path / "out/grid.json")["ZeroshotCLIP"]["results"][0]["num_clients"] == 3
+
+
+def test_submitit_runs_a_grid(benchmark, tmp_path, monkeypatch):
+    monkeypatch.setattr(Client, "fit", lambda *_: pytest.fail("trained in this process"))
+    found = benchmark(["PromptFL"], "--slurm", "cluster=local,gpus_per_node=0,timeout_min=5")
+    assert len(found["PromptFL"]["results"][0]["rounds"]["PromptFL"]) == 2
+    assert list(tmp_path.glob("out/submitit/*_log.out"))

@@ -1,0 +1,73 @@
+"""Whole runs under each partition, and what a run records of its course."""
+
+from statistics import fmean, pstdev
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import support
+from fed import _tracking
+from fed.data._partitions import PARTITIONS
+from support import CLASSES, write_images
+
+OFFICIAL = ["PROTOCOL", "official", "FED.ROUNDS", 2, "FED.FINETUNE_EPOCHS", 1]
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sites")
+    write_images(folder / "avg", ["Blue Whale", *CLASSES[2:]], each=10)
+    write_images(folder / "north", each=10, seed=1)
+    write_images(folder / "south/train", each=4, seed=2)
+    write_images(folder / "south/test", CLASSES[:2], each=7, seed=3)
+    return folder
+
+
+@pytest.mark.parametrize("partition", PARTITIONS)
+def test_a_partition_serves_trainers_and_adapters_and_keeps_the_split(images, sites, backbone, tmp_path, partition):
+    data, sizes = (sites, (79, 47)) if partition == "domain" else (images, (60, 36))
+    keys = [*OFFICIAL, "FED.PARTITION", partition, "FED.NUM_CLIENTS", 2, "TTA.METHODS", "PL,TENT,TPT,COTE"]
+    results = support.train(data, backbone, tmp_path / "all", *keys, "TRAINER.ROWS", "COTE,FedOTP,pFedMoAP,CoOp")
+    assert len(results["methods"]) == 9
+    assert sum(results["training_images"].values()) == sizes[0]
+    for clients in results["clients"].values():
+        assert sum(score["total"] for streams in clients.values() for score in streams.values()) == sizes[1]
+    alone = support.train(data, backbone, tmp_path / "alone", *keys, "TRAINER.ROWS", "ZeroshotCLIP")
+    assert alone["label_counts"] == results["label_counts"]
+
+
+def test_domains_are_columns_and_spellings_are_one_class(sites, backbone, tmp_path, capsys):
+    keys = [*OFFICIAL, "FED.PARTITION", "domain", "FED.CLIENTS_PER_DOMAIN", 2]
+    results = support.train(sites, backbone, tmp_path, *keys, trainer="ZeroshotCLIP")
+    assert "The class 'blue_whale' is also spelt 'Blue Whale'" in capsys.readouterr().out
+    assert {label for counts in results["label_counts"].values() for label in counts} == set("012345")
+    found = [score["accuracy"] for streams in results["clients"]["ZeroshotCLIP"].values() for score in streams.values()]
+    groups = {"avg/": found[:2], "north": found[2:4], "south": found[4:], "avg": found}
+    for figure, measure in (("methods", fmean), ("client_deviation", pstdev)):
+        assert results[figure]["ZeroshotCLIP"] == pytest.approx({name: measure(own) for name, own in groups.items()})
+
+
+def test_a_folder_without_domains_is_refused(train, refusal):
+    assert "needs DOMAIN/CLASS/IMAGE" in refusal(train, "run", *OFFICIAL, "FED.PARTITION", "domain")
+
+
+@pytest.mark.parametrize("trainer", ["PromptFL", "pFedMoAP", "FedCSAP"])
+def test_validation_scores_the_val_split_and_changes_no_training(train, tmp_path, trainer):
+    watched = train("watched", "FED.VALIDATE_EVERY", 2, trainer=trainer)
+    on_val = train("plain", "TEST.SPLIT", "val", trainer=trainer)
+    assert [one["round"] for one in watched["rounds"][trainer] if "val_accuracy" in one] == [2, 3]
+    assert watched["rounds"][trainer][-1]["val_accuracy"] == pytest.approx(on_val["methods"][trainer]["ori"])
+    one, other = (support.stored_tensors(tmp_path / name) for name in ("watched", "plain"))
+    assert all(tensor.equal(other[key]) for key, tensor in one.items())
+
+
+def test_tensorboard_gets_the_course_and_the_scores_if_it_is_installed(train, tmp_path, monkeypatch):
+    results = train("run", "FED.VALIDATE_EVERY", 1)
+    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
+    for figure in ("loss", "val_accuracy"):
+        expected = {one["round"]: one[figure] for one in results["rounds"]["PromptFL"]}
+        assert {one.step: one.value for one in events.Scalars(f"{figure}/PromptFL")} == pytest.approx(expected)
+    assert events.Scalars("test ooc/COTE")[0].value == pytest.approx(results["methods"]["COTE"]["ooc"])
+    monkeypatch.setattr(_tracking, "find_spec", lambda _: None)
+    assert train("without")["methods"] == results["methods"]
+    assert not (tmp_path / "without/tensorboard").exists()

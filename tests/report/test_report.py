@@ -1,0 +1,190 @@
+import csv
+import json
+import re
+import shutil
+from base64 import b64decode
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+import support
+from fed._cli import main
+from fed._yaml import load_yaml, shipped
+from fed.clip._weights import openai_model
+
+NASTY = "=1+1 <img src=x> [a]&b_c|{d}% $e^$ #"
+
+
+@pytest.fixture(scope="module")
+def seeds(tmp_path_factory, backbone):
+    """Three seeds of one experiment, on a folder and classes with awkward names."""
+    home = tmp_path_factory.mktemp("report")
+    images = support.write_images(home / NASTY, ["<script>", "$x^$ & 猫", "cat", "dog"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEDPROMPT_CACHE", str(home / "cache"))
+        for seed in (1, 2, 3):
+            support.train(images, backbone, home / f"runs/seed{seed}", "SEED", seed, "FED.VALIDATE_EVERY", 1)
+    return home / "runs"
+
+
+@pytest.fixture
+def runs(seeds, tmp_path):
+    return shutil.copytree(seeds, tmp_path / "runs")
+
+
+@pytest.fixture
+def report(capsys):
+    def printed(*arguments):
+        capsys.readouterr()
+        main(["report", *map(str, arguments)])
+        return capsys.readouterr().out
+
+    return printed
+
+
+def edit(file, change):
+    record = json.loads(file.read_text())
+    change(record)
+    file.write_text(json.dumps(record))
+
+
+def line_of(label, text):
+    return next(" ".join(line.split()) for line in text.splitlines() if line.startswith(f"{label} "))
+
+
+def test_mean_and_deviation_against_hand_values(runs, report):
+    for seed, score in enumerate((60, 62, 67), 1):
+        edit(runs / f"seed{seed}/results.json", lambda results, at=score: results["methods"]["COTE"].update(ori=at))
+    text = report(runs, runs / "seed1", runs / "seed2/results.json")  # a run named twice counts once
+    assert re.fullmatch(r"COTE 63\.00 ± 3\.61 .* 3", line_of("COTE", text))  # √((9 + 1 + 16) / 2)
+    assert "divides by n − 1" in text
+    assert "±" not in report(runs / "seed1")
+
+
+def test_only_rows_whose_settings_differ_are_refused(runs, report, refusal):
+    edit(runs / "seed2/run.json", lambda record: record["settings"].update({"TTA.TPT.LR": 1}))
+    assert line_of("COTE", report(runs)).endswith(" 3")
+    edit(runs / "seed2/run.json", lambda record: record["settings"].update({"FED.FINETUNE_LR": 0.5}))
+    line = refusal(report, runs)
+    assert "error: PromptFL+FT on" in line
+    assert "FED.FINETUNE_LR is -1.0 there and 0.5 here" in line
+    edit(runs / "seed3/run.json", lambda record: record["settings"].update(backbone="other"))
+    assert "not the same backbone" in refusal(report, runs / "seed1", runs / "seed3")
+
+
+def test_what_is_no_finished_run_is_named(runs, report, refusal):
+    (runs / "seed3/results.json").unlink()
+    assert f"{runs / 'seed3'} has not finished" in report(runs)
+    assert "no finished run" in refusal(report, runs / "seed3")
+    assert "there is no" in refusal(report, runs / "seed4")
+    assert "no benchmark's index" in refusal(report, runs / "seed1/run.json")
+    assert "gives no format" in refusal(report, runs, "-o", runs / "table.xlsx")
+
+
+def test_names_stay_text_in_csv_latex_and_markdown(runs, report, tmp_path):
+    report(runs, "-o", tmp_path / "table.CSV")
+    rows = list(csv.DictReader((tmp_path / "table.CSV").read_text("utf-8-sig").splitlines()))
+    assert (len(rows), {row["dataset"] for row in rows}) == (4 * 5, {f"'{NASTY}"})
+    scores = [json.loads(file.read_text())["methods"]["COTE"]["avg"] for file in runs.glob("*/results.json")]
+    assert float(rows[-1]["mean"]) == pytest.approx(sum(scores) / 3, abs=1e-4)
+    latex = report(runs, "--format", "latex")
+    assert r"=1+1 \textless{}img src=x\textgreater{} {[}a]\&b\_c\textbar{}\{d\}\% \$e\textasciicircum{}\$ \#" in latex
+    assert latex.isascii()
+    assert r"=1+1 \<img src=x\> \[a\]\&b\_c\|{d}% \$e^\$ \#" in report(runs, "--format", "markdown")
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text, self.pictures = set(), "", {}
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        if tag == "img":
+            svg = b64decode(dict(attributes)["src"].removeprefix("data:image/svg+xml;base64,"))
+            self.pictures[dict(attributes)["alt"]] = {text.strip() for text in ElementTree.fromstring(svg).itertext()}
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_page_holds_its_pictures_and_names_stay_text(runs, report, tmp_path):
+    cells = [
+        {"label": f"<b>tau {seed}", "sweep": ["TTA.COTE.TAU", seed], "chosen": {}, "runs": [f"runs/seed{seed}"]}
+        for seed in (1, 2)
+    ]
+    (tmp_path / "grid.json").write_text(json.dumps({"format": 1, "title": "<script>", "cells": cells}))
+    page = Page(report(tmp_path / "grid.json", runs, "--format", "html"))
+    assert not page.tags & {"script", "link", "b"}
+    assert NASTY in page.text
+    accuracy, sweep, histogram, routes, rounds = page.pictures.values()
+    assert {"OoC", "PromptFL+FT"} <= accuracy
+    assert {"TTA.COTE.TAU", "<b>tau"} <= sweep
+    assert {"<script>", "$x^$ & 猫"} <= histogram
+    assert {"ψ", "global route"} <= routes
+    assert {"Training loss", "Validation accuracy (%)", "PromptFL"} <= rounds
+
+
+def as_the_papers(run, settings=(), **changes):
+    """Makes a run look like one on all of CIFAR-100 with OpenAI's weights."""
+    facts = {"dataset": "cifar100", "test_images": {"cifar100": 10_000}, "openai_model": "ViT-B-16"}
+    edit(run / "results.json", lambda results: results.update(facts | changes))
+    paper = {"DATASET.NAME": "CIFAR100", "FED.ALPHA": 0.01}
+    edit(run / "run.json", lambda record: record["settings"].update(paper | dict(settings)))
+    return run
+
+
+@pytest.mark.parametrize(
+    ("settings", "changes", "figure"),
+    [
+        ({}, {}, "(71.08)"),
+        ({"TTA.COTE.STATISTIC": "gini"}, {}, "(67.14)"),
+        ({"TTA.COTE.LAMBDA": 0.7}, {}, ""),
+        ({"FED.ALPHA": 0.1}, {}, ""),
+        ({"TEST.SPLIT": "val"}, {}, ""),
+        ({"DATASET.NAME": "ImageFolder"}, {}, ""),
+        ({}, {"openai_model": ""}, ""),
+        ({}, {"openai_model": "ViT-B-32"}, ""),
+        ({}, {"test_images": {"cifar100": 5000}}, ""),
+    ],
+)
+def test_the_papers_figure_stands_only_beside_its_backbone_and_data(runs, report, settings, changes, figure):
+    text = report(as_the_papers(runs / "seed1", settings, **changes))
+    assert re.findall(r"\([\d.]+\)", line_of("COTE", text))[-1:] == [figure] * bool(figure)
+
+
+def test_zero_shot_is_flagged_beyond_half_a_point(runs, report):
+    facts = {"dataset": "dtd", "test_images": {"dtd": 1692}, "protocol": "coop_base2new", "official_split": True}
+    facts["methods"] = {"ZeroshotCLIP": {"base": 53.74, "new": 59.39}}
+    text = report(as_the_papers(runs / "seed1", {"PROTOCOL": "coop_base2new"}, **facts))
+    assert line_of("ZeroshotCLIP", text) == "ZeroshotCLIP 53.74 (53.24) 59.39 (59.90) ! 1"
+    assert "more than 0.5 from the published one" in text
+
+
+def test_base_to_new_gets_a_table_for_each_dataset_and_the_papers_mean(runs, report):
+    paper, scores = load_yaml(shipped("published")["fedcsap"]), {"local": 1, "base": 2, "new": 3, "hm": 4}
+    facts = {"dataset": "+".join(paper["trained_on"]), "test_images": paper["test_images"], "official_split": True}
+    facts |= {"methods": {"CoOp": scores}, "datasets": {name: {"CoOp": scores} for name in paper["trained_on"]}}
+    facts["rows"] = {"CoOp": {"method": "CoOp", "trainer": "TRAINER.COOP", "personalised": False, "adapter": ""}}
+    text = report(as_the_papers(runs / "seed1", {"PROTOCOL": "base2new", "DATASET.NUM_SHOTS": 8}, **facts))
+    assert (text.count("\nCoOp "), text.count("(83.41)")) == (10, 1)
+
+
+def test_the_published_averages_add_up():
+    """Which catches a slip in copying them."""
+    for entry in load_yaml(shipped("published")["cote"])["figures"]:
+        for figures in (one for key, one in entry.items() if key not in ("row", "settings")):
+            *streams, mean = figures.values()
+            assert sum(streams) / len(streams) == pytest.approx(mean, abs=0.011)
+    (entry,) = load_yaml(shipped("published")["zero_shot"])["figures"]
+    columns = zip(*(one.values() for key, one in entry.items() if key != "row"), strict=True)
+    assert [round(sum(column) / 11, 2) for column in columns] == [69.34, 74.22]
+
+
+def test_only_sure_names_count_as_openais_weights(backbone):
+    assert set(map(openai_model, ["ViT-B/16", "ViT-B-16:openai", "ViT-B-16-quickgelu/openai"])) == {"ViT-B-16"}
+    others = ["ViT-B-16:laion2b_s34b_b88k", str(backbone), str(backbone / "open_clip_model.safetensors")]
+    assert set(map(openai_model, others)) == {""}

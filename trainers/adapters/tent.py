@@ -1,0 +1,37 @@
+"""TENT (Wang et al. 2021, "Tent: Fully Test-Time Adaptation by Entropy Minimization")."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
+
+from ._tuning import Tuner, entropy
+
+__all__ = ["TENT"]
+
+
+@ADAPTER_REGISTRY.register()
+class TENT(Adapter):
+    """Batch by batch, lowers the entropy of the local prompt's predictions."""
+
+    defaults = {
+        "LR": Option(1e-3, at_least=0),
+        "BATCH_SIZE": Option(-1, at_least=1),  # -1: the training batch
+        "STEPS": Option(1, at_least=1),
+        "EPISODIC": False,
+    }
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+        options, predictions = self.options, []
+        # A ViT has no BatchNorm, so the context stands in for its scales and shifts.
+        fresh = partial(Tuner, model, model.local_prompt, partial(torch.optim.Adam, lr=options.LR))
+        tuner = fresh()
+        for batch in stream.features.split(model.batch_size if options.BATCH_SIZE < 0 else options.BATCH_SIZE):
+            for _ in range(options.STEPS):
+                logits = tuner.step(batch, lambda logits: entropy(logits).mean())
+            predictions.append(logits)  # from before the last step
+            if options.EPISODIC:
+                tuner = fresh()
+        return torch.cat(predictions).softmax(1), {}

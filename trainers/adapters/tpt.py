@@ -1,0 +1,39 @@
+"""TPT (Shu et al. 2022, "Test-Time Prompt Tuning for Zero-Shot Generalization in Vision-Language Models")."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
+
+from ._tuning import marginal_entropy, tune_singly
+
+__all__ = ["TPT"]
+
+
+@ADAPTER_REGISTRY.register()
+class TPT(Adapter):
+    """For each image by itself, lowers the entropy of its most confident views' mean prediction."""
+
+    defaults = {
+        "LR": Option(5e-3, at_least=0),
+        "SHARE": Option(0.1, above=0, at_most=1),
+        "STEPS": Option(1, at_least=1),
+        "START": Option("local", choices=("local", "global", "clip")),
+    }
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+        options = self.options
+        tuned = partial(
+            tune_singly,
+            model,
+            getattr(model, f"{options.START}_prompt"),
+            stream,
+            share=options.SHARE,
+            confident=True,
+            loss=marginal_entropy,
+            optimiser=partial(torch.optim.AdamW, lr=options.LR),
+            steps=options.STEPS,
+        )
+        return stream._once_each(options.START, torch.arange(len(stream)), tuned).softmax(1), {}

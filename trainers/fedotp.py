@@ -1,0 +1,58 @@
+"""FedOTP (Li et al. 2024, "Global and Local Prompts Cooperation via Optimal Transport for Federated Learning")."""
+
+import torch
+from torch import Tensor
+
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
+
+from ._common import class_texts, initial_context
+
+__all__ = ["FedOTP"]
+
+
+@TRAINER_REGISTRY.register()
+class FedOTP(Trainer):
+    """A global and a local prompt, matched to an image's patches by unbalanced optimal transport."""
+
+    personal = ("local_ctx",)
+    needs = ("patches",)
+    _all_start = True
+    defaults = {
+        "N_CTX": Option(16, at_least=1),
+        "GAMMA": Option(0.8, above=0, at_most=1),
+        "EPS": Option(0.1, at_least=0.005),  # below that, exp(−2/ε) leaves even a double's range
+        "BALANCED": False,
+        "THRESH": Option(1e-3, at_least=0),
+        "MAX_ITER": Option(100, at_least=1),
+    }
+
+    def build(self) -> None:
+        self.ctx, self.local_ctx = (initial_context(self.clip, self.options.N_CTX) for _ in range(2))
+
+    def logits(self, classes: Classes, batch: Batch) -> Tensor:
+        options = self.options
+        texts = self.clip.text.encode(Prompt(torch.stack([self.ctx, self.local_ctx]), class_texts(classes)))
+        similarity = torch.einsum("bpe,nce->bcnp", batch.patches, texts)
+        mass = None if options.BALANCED else options.GAMMA
+        plan = _transport(similarity.detach(), options.EPS, mass, options.THRESH, options.MAX_ITER)
+        return self.clip.logit_scale * (plan * similarity).sum((-2, -1))
+
+
+def _transport(similarity: Tensor, eps: float, mass: float | None, threshold: float, iterations: int) -> Tensor:
+    """The entropic plan of each [prompts, patches] matrix.
+
+    The prompts send `mass` in equal parts, and no patch takes more than 1/patches. With no mass given, each patch
+    takes exactly that. Each problem stops by itself, so none depends on its batch.
+    """
+    prompts, patches = similarity.shape[-2:]
+    kernel = ((similarity.double() - 1) / eps).exp().reshape(-1, prompts, patches)  # a float underflows at ε = 0.01
+    a, b = 1 / patches, (mass or 1) / prompts
+    u, v = kernel.new_ones(len(kernel), 1, patches), kernel.new_ones(len(kernel), prompts, 1)
+    moving = torch.ones_like(v[:, :1], dtype=torch.bool)
+    for _ in range(iterations):
+        u = torch.where(moving, (a / (v.mT @ kernel)).clamp(max=torch.inf if mass is None else 1), u)
+        v, before = b / (kernel @ u.mT), v
+        moving &= (v - before).abs().mean(1, keepdim=True) >= threshold
+        if not moving.any():
+            break
+    return (v * kernel * u).to(similarity.dtype).view(similarity.shape)

@@ -1,0 +1,127 @@
+"""pFedMoAP (Luo et al. 2025, "Mixture of Experts Made Personalized: Federated Prompt Learning for VLMs")."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer, UserError
+from fed._seeding import generator
+from fed._storage import Tensors
+from fed.federation._messages import Message
+from fed.federation._server import FedAvg
+
+from ._common import class_texts, initial_context
+
+__all__ = ["pFedMoAP"]
+
+_SCORE_SCALE = 10  # the reference's, in place of 1/√d
+_POOL = "pool/"
+
+
+@TRAINER_REGISTRY.register()
+class pFedMoAP(Trainer):
+    """A shared prompt, mixed with other clients' prompts by a gate that stays on the client."""
+
+    experts: Tensor
+    expert_count: Tensor
+    personal = ("gate",)
+    defaults = {
+        "N_CTX": Option(16, at_least=1),
+        "EXPERTS": Option(10, at_least=2),  # the client's own prompt is one of them
+        "SELECT": Option("nearest", choices=("nearest", "random")),
+        "LAMBDA": Option(0.5, at_least=0),
+        "GATE_WIDTH": Option(128, at_least=1),
+        "GATE_HEADS": Option(8, at_least=1),
+        "GATE_LR": Option(0.01, at_least=0),
+    }
+
+    def build(self) -> None:
+        options = self.options
+        self.ctx = initial_context(self.clip, options.N_CTX)
+        self._stride = max(1, self.clip.feature_width // options.GATE_WIDTH)
+        width = len(range(0, self.clip.feature_width, self._stride))
+        if width % options.GATE_HEADS:
+            raise UserError(f"{self._node()}.GATE_HEADS is {options.GATE_HEADS}; it must divide the gate's {width}")
+        self.gate = _Gate(width, options.GATE_HEADS)
+        self.register_buffer("experts", torch.zeros(options.EXPERTS - 1, *self.ctx.shape))
+        self.register_buffer("expert_count", torch.tensor(0))
+        self._expert_texts: dict[Classes, Tensor] = {}
+        self.register_load_state_dict_post_hook(lambda trainer, _: trainer._expert_texts.clear())
+
+    def logits(self, classes: Classes, batch: Batch) -> Tensor:
+        own = self.clip.text.encode(Prompt(self.ctx, class_texts(classes)))
+        local = batch.features @ own.T
+        if not self.expert_count:
+            return self.clip.logit_scale * local
+        images = batch.features[:, :: self._stride]
+        mixed = self.gate(images, torch.cat([own[None], self._frozen_experts(classes)])[..., :: self._stride])
+        return self.clip.logit_scale * ((images[:, None] * mixed).sum(-1) + self.options.LAMBDA * local)
+
+    def _frozen_experts(self, classes: Classes) -> Tensor:
+        """Computed once for each download."""
+        if classes not in self._expert_texts:
+            contexts = self.experts[: int(self.expert_count)]
+            self._expert_texts[classes] = self.clip.text.encode(Prompt(contexts, class_texts(classes)))
+        return self._expert_texts[classes]
+
+    def _own_rates(self) -> dict[str, float]:
+        return {"gate": self.options.GATE_LR}
+
+    def _server(self, shared: Tensors, by_size: bool, seed: int) -> FedAvg:
+        return _ExpertPool(shared, by_size, len(self.experts), seed if self.options.SELECT == "random" else None)
+
+
+class _Gate(nn.Module):
+    """For each class, the image attends to the experts' text features."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self._heads = heads
+        self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
+
+    def forward(self, images: Tensor, experts: Tensor) -> Tensor:
+        """[B, W] and [E, C, W] → [B, C, W]."""
+        projected = self.query(images), self.key(experts), self.value(experts)
+        query, key, value = (part.unflatten(-1, (self._heads, -1)) for part in projected)
+        weights = (_SCORE_SCALE * torch.einsum("bhd,echd->bche", query, key)).softmax(-1)
+        return self.output(torch.einsum("bche,echd->bchd", weights, value).flatten(2))
+
+
+class _ExpertPool(FedAvg):
+    """Keeps every client's latest prompt. It changes only between rounds, so the order of clients cannot matter."""
+
+    def __init__(self, shared: Tensors, by_size: bool, downloads: int, seed: int | None) -> None:
+        super().__init__(shared, by_size)
+        self._downloads, self._seed = downloads, seed  # with no seed, the nearest are chosen
+        self._pool: Tensors = {}
+        self._rounds = 0
+
+    def send(self, client: str) -> Tensors:
+        if client not in self._pool:
+            return self.shared
+        own, others = self._pool[client], sorted(set(self._pool) - {client})
+        if self._seed is None:
+            others.sort(key=lambda other: self._pool[other].dist(own).item())
+        else:
+            generator(self._seed, "experts", client, self._rounds).shuffle(others)
+        chosen = [self._pool[other] for other in others[: self._downloads]]
+        experts = torch.stack(chosen + [torch.zeros_like(own)] * (self._downloads - len(chosen)))
+        return self.shared | {"experts": experts, "expert_count": torch.tensor(len(chosen))}
+
+    def deploy(self, client: str) -> Tensors:
+        """Its prompt as it stood after local training, which is what its gate has learned to mix."""
+        return {"ctx": self._pool[client]} if client in self._pool else self.shared
+
+    def merge(self, uploads: Mapping[str, Message]) -> None:
+        super().merge(uploads)
+        self._pool |= {client: upload.tensors["ctx"].cpu() for client, upload in uploads.items()}
+        self._rounds += 1
+
+    def state(self) -> Tensors:
+        pool = {f"{_POOL}{client}": context for client, context in self._pool.items()}
+        return self.shared | pool | {"rounds": torch.tensor(self._rounds)}
+
+    def restore(self, state: Tensors) -> None:
+        self.shared, self._rounds = {"ctx": state["ctx"]}, int(state["rounds"])
+        self._pool = {key.removeprefix(_POOL): context for key, context in state.items() if key.startswith(_POOL)}
