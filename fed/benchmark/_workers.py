@@ -33,9 +33,12 @@ class Workers:
                 with redirect_stdout(console):
                     self._train(arguments)
                 outcome.set_result("")
+            except UserError as error:
+                print(f"fedprompt: error: {error}", file=console)
+                outcome.set_result(str(error))
             except Exception as error:  # whatever it is, the other runs go on
                 traceback.print_exc(file=console)
-                outcome.set_result(str(error) if isinstance(error, UserError) else repr(error))
+                outcome.set_result(repr(error))
         return outcome
 
     def stop(self) -> None:
