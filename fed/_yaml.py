@@ -19,6 +19,10 @@ def names(listed: str) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in listed.split(",") if name.strip()))
 
 
+def spelt(values: Values) -> str:
+    return ", ".join(f"{key} {value}" for key, value in values.items()) or "nothing changed"
+
+
 def node(cfg: CfgNode, dotted: str) -> CfgNode:
     return reduce(lambda parent, name: parent.get(name, CfgNode()), dotted.split("."), cfg)
 
@@ -39,9 +43,20 @@ def nest(values: Mapping[str, Any]) -> CfgNode:
     return cfg
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        """PyYAML would keep the last of two equal keys, and drop the first without a word."""
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is there twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
 def load_yaml(path: Path) -> Any:
     try:
-        return yaml.safe_load(path.read_bytes()) or {}
+        return yaml.load(path.read_bytes(), _Loader) or {}
     except OSError as error:
         raise UserError(f"cannot read the config file {path} ({error.strerror}); check its path") from error
     except yaml.YAMLError as error:

@@ -68,6 +68,12 @@ def test_yaml_as_windows_saves_it(tmp_path, encoding):
     assert (cfg.OPTIM.LR, cfg.TTA.METHODS, cfg.INPUT.RRCROP_SCALE) == (0.001, "COTE", (0.5, 1.0))
 
 
+def test_a_key_written_twice_is_refused(tmp_path):
+    (tmp_path / "mine.yaml").write_text("FED: {ROUNDS: 7}\nSEED: 1\nFED: {ALPHA: 1}")
+    with pytest.raises(UserError, match=r"FED is there twice.*line 3"):
+        read_yaml(tmp_path / "mine.yaml")
+
+
 def test_a_preset_is_amended_for_the_backbone_of_that_name(tmp_path):
     (tmp_path / "mine.yaml").write_text("OPTIM: {LR: 0.5}\nFED: {ROUNDS: 7}")
     (tmp_path / "mine.small.yaml").write_text("TRAINER: {PROMPTFL: {LR: 2}}\nOPTIM: {LR: 1}")

@@ -4,4 +4,5 @@ datasets: [caltech101, oxford_flowers, fgvc_aircraft, ucf101, oxford_pets, food1
 set:
   PROTOCOL: coop_base2new
   DATASET.NUM_SHOTS: 1  # nothing is trained, so this only spares reading the training images
+within: 0.5
 methods: [ZeroshotCLIP]

@@ -1,6 +1,7 @@
 # The COTE paper's Tables 1 to 4. They are shown only beside a run with this backbone, these settings and whole datasets.
 source: Zhu et al., COTE
 backbone: ViT-B-16
+adapters_follow: PromptFL+FT
 settings: {PROTOCOL: BRFL, TEST.SPLIT: test, FED.ALPHA: 0.01, FED.MODE: "", FED.PROX_MU: 0}
 test_images: {cifar100: 10000, imagenet32: 4300, caltech101: 2465, oxford_flowers: 2463, food101: 30300}
 figures:

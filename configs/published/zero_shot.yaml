@@ -1,7 +1,7 @@
-# Zero-shot CLIP with CoOp's templates, as the base-to-new papers since CoCoOp (Zhou et al. 2022) tabulate it.
-source: the base-to-new tables that follow CoCoOp
+# Zero-shot CLIP with CoOp's templates, on the base-to-new benchmark of CoCoOp (Zhou et al. 2022). The figures are those
+# of later papers' reprints of that table, such as RMAdapter's.
+source: OpenAI's ViT-B/16 on CoCoOp's benchmark
 backbone: ViT-B-16
-within: 0.5
 settings: {PROTOCOL: coop_base2new, TEST.SPLIT: test, DATASET.TEMPLATE: ""}
 test_images: {caltech101: 2465, oxford_flowers: 2463, fgvc_aircraft: 3333, ucf101: 3783, oxford_pets: 3669,
               food101: 30300, dtd: 1692, stanford_cars: 8041, sun397: 19850, eurosat: 8100, imagenet: 50000}

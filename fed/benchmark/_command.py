@@ -1,20 +1,23 @@
 """`fedprompt benchmark`."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from tabulate import tabulate
 
 from fed._config import pairs
 from fed._errors import UserError
+from fed._yaml import names
 from fed.benchmark._grid import Grid, read_grid, seeds_in
 from fed.benchmark._jobs import Job
 from fed.benchmark._plan import Plan
-from fed.benchmark._schedule import run_plan, write_index
+from fed.benchmark._schedule import diverged, run_plan, write_index
 from fed.benchmark._workers import CONSOLE, Cluster, Processes, Workers
 from fed.report._collect import collect
 from fed.report._formats import as_text
@@ -42,20 +45,20 @@ def benchmark(parser: argparse.ArgumentParser, arguments: list[str], train: Call
         print(_shown(plan))
         return
     failures = run_plan(plan, _workers(args, plan.root, train))
-    index = write_index(plan, failures)
-    cells = list(plan.cells(failures))
+    cells = list(plan.cells(diverged(failures)))
+    index = write_index(plan, cells)
     tables = tables_of(collect([index])) if any(job.is_done for cell in cells for job in cell.runs) else []
     if tables:
         print(f"\n{plan.grid.title}\n\n{as_text(tables)}\n\nFor other formats: fedprompt report {index}")
     trouble = [f"{cause} ({folder / CONSOLE})" for folder, cause in failures.items()]
     trouble += [
-        f"{cell.entry.label} on {cell.dataset}: not run, since no candidate of a choice that it needs finished"
+        f"{cell.entry.label} on {cell.dataset}: not run, since a choice that it needs is still open"
         for cell in cells
         if cell.chosen is None
     ]
     if trouble:
         print("\nThese failed; the same command tries them again:", *trouble, sep="\n  ", file=sys.stderr)
-    if trouble or any(table.flagged for table in tables):
+    if trouble or any(table.failed_check for table in tables):
         raise SystemExit(1)
 
 
@@ -71,43 +74,53 @@ def _grid(args: argparse.Namespace) -> Grid:
 
 
 def _workers(args: argparse.Namespace, root: Path, train: Callable[[list[str]], object]) -> Workers:
-    gpus = [gpu.strip() for gpu in args.gpus.split(",") if gpu.strip()]
+    gpus = names(args.gpus)
     if args.jobs is not None and args.jobs < 1:
         raise UserError(f"--jobs is {args.jobs}; it must be at least 1")
     if args.slurm is not None:
         if gpus:
             raise UserError("the cluster chooses the GPUs; drop --gpus or --slurm")
         return Cluster(args.jobs or _CLUSTER_SLOTS, root / "submitit", _parameters(args.slurm))
+    gpus = _devices(gpus)
     slots = args.jobs or len(gpus) or 1
     if slots == 1 and not gpus:
         return Workers(train)
     return Processes([gpus[slot % len(gpus)] if gpus else "" for slot in range(slots)])
 
 
+def _devices(gpus: list[str]) -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them. With a wrong name a run would see no GPU, and go on without one."""
+    numbers = list(map(str, range(torch.cuda.device_count()))) if gpus else []
+    if wrong := [gpu for gpu in gpus if gpu not in numbers]:
+        cure = f"list some of {','.join(numbers)}" if numbers else "none is visible, so use --jobs instead"
+        raise UserError(f"--gpus names {wrong[0]!r}, which is no GPU here; {cure}")
+    visible = names(os.environ.get("CUDA_VISIBLE_DEVICES", "")) or numbers
+    return [visible[int(gpu)] for gpu in gpus]
+
+
 def _parameters(given: str) -> dict[str, object]:
     """A comma with no NAME= after it belongs to a value, as in slurm_partition=a,b."""
-    _, *parts = split = re.split(r"(?:^|,)\s*(\w+)=", given)
-    if split[0]:
-        raise UserError(
-            f"--slurm is {given!r}; write it as NAME=VALUE pairs, as in slurm_partition=gpu,timeout_min=600"
-        )
-    return {
-        name: int(value) if value.isdecimal() else value for name, value in zip(parts[::2], parts[1::2], strict=True)
-    }
+    parameters: dict[str, object] = {}
+    for pair in filter(None, re.split(r",\s*(?=\w+=)", given)):
+        name, is_pair, value = pair.partition("=")
+        if not is_pair:
+            raise UserError(f"--slurm is {given!r}; write NAME=VALUE pairs, as in slurm_partition=gpu,timeout_min=600")
+        parameters[name] = int(value) if value.isdecimal() else value
+    return parameters
 
 
 def _shown(plan: Plan) -> str:
     lines, earlier = [], list[Job]()
     for cell in plan.cells():
         for job in (*cell.trials, *cell.runs):
-            lines.append((job.title, _state(job, earlier), job.folder.relative_to(plan.root)))
+            lines.append((job.title, _state(job, earlier), str(job.folder.relative_to(plan.root))))
             earlier.append(job)
         if cell.chosen is None:
-            trials = 0 if cell.trials else len(cell.entry.candidates)
-            runs = f"{f'{trials} on validation, then ' if trials else ''}{len(plan.grid.seeds)} on test"
-            lines.append((f"{cell.entry.label} on {cell.dataset}: {runs}", "waits for a choice", Path()))
-    listing = tabulate([(*line[:2], line[2].name and line[2]) for line in lines], ["Run", "Plan", f"In {plan.root}"])
-    return f"{plan.grid.title}\n\n{listing}"
+            runs = f"{len(plan.grid.seeds)} on test"
+            if unlisted := len(cell.entry.candidates) - len(cell.trials):
+                runs = f"{unlisted} on validation, then {runs}"
+            lines.append((f"{cell.entry.label} on {cell.dataset}: {runs}", "waits for a choice", ""))
+    return f"{plan.grid.title}\n\n{tabulate(lines, ['Run', 'Plan', f'In {plan.root}'])}"
 
 
 def _state(job: Job, earlier: list[Job]) -> str:

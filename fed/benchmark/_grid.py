@@ -9,7 +9,7 @@ from typing import Any
 from fed._errors import UserError, unknown
 from fed._yaml import Values, flatten, load_yaml, names, shipped
 
-_FIELDS = ("title", "extends", "trainer", "preset", "datasets", "seeds", "set", "methods")
+_FIELDS = ("title", "extends", "trainer", "preset", "datasets", "seeds", "set", "within", "methods")
 _METHOD_FIELDS = ("run", "trainer", "set", "after", "choose", "sweep")
 # The grid gives each run these itself.
 _OWN_KEYS = {
@@ -20,6 +20,8 @@ _OWN_KEYS = {
     "TRAINER.ROWS": "methods",
     "TTA.METHODS": "methods",
 }
+
+_Methods = dict[str, dict[str, Any]]  # the fields of each, by label
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Grid:
     datasets: tuple[str, ...]
     seeds: tuple[int, ...]
     values: Values
+    within: float | None  # makes it a check: how near the published figures its own must be
     entries: tuple[Entry, ...]
     overrides: Values  # from the command line; they win over all else
 
@@ -53,6 +56,8 @@ def read_grid(name: str, overrides: Values) -> Grid:
     tree = _read(path)
     if not (methods := tree["methods"]):
         raise UserError(f"{path.name} has no methods; list some, as in `methods: [PromptFL, FedOTP]`")
+    if not isinstance(within := tree.get("within"), int | float | None):
+        raise UserError(f"`within` in {path.name} is {within!r}; it must be a number of points, as in 0.5")
     entries: list[Entry] = []
     for label, fields in methods.items():
         entries += _entries(label, fields, str(tree.get("trainer", "")), entries)
@@ -63,6 +68,7 @@ def read_grid(name: str, overrides: Values) -> Grid:
         tuple(map(str, _as_list(tree.get("datasets")))),
         seeds_in(tree.get("seeds", 1)),
         tree["set"],
+        within,
         tuple(entries),
         _values(overrides, "the command line"),
     )
@@ -77,23 +83,39 @@ def _locate(name: str, folder: Path) -> Path:
 
 
 def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """Its fields, over those of the grid that it extends. Methods of its own keep only those that they come after."""
+    """Its fields, over those of the grid that it extends."""
     if path.resolve() in extended_by:
         raise UserError(f"{path.name} extends itself; drop one `extends`")
     tree = _fields(load_yaml(path), _FIELDS, path.name)
-    given = tree["methods"] if isinstance(tree.get("methods"), Mapping) else dict.fromkeys(_listed(tree.get("methods")))
-    methods = {str(label): _fields(fields, _METHOD_FIELDS, f"the method {label}") for label, fields in given.items()}
-    tree |= {"methods": methods, "set": _values(tree.get("set"), f"`set` in {path.name}")}
+    tree |= {"methods": _methods(tree.get("methods")), "set": _values(tree.get("set"), f"`set` in {path.name}")}
     if "preset" in tree:
         tree["preset"] = _beside(path, str(tree["preset"]))
     if "extends" not in tree:
         return tree
     base = _read(_locate(str(tree["extends"]), path.parent), (*extended_by, path.resolve()))
-    needed = {str(fields.get("after")) for fields in methods.values()} if methods else set(base["methods"])
-    for label, fields in reversed(base["methods"].items()):
-        needed |= {str(fields.get("after"))} if label in needed else set()
-    inherited = {label: fields for label, fields in base["methods"].items() if label in needed}
-    return base | {"title": path.stem} | tree | {"methods": inherited | methods, "set": base["set"] | tree["set"]}
+    merged = {"methods": _inheriting(tree["methods"], base["methods"]), "set": base["set"] | tree["set"]}
+    return base | {"title": path.stem} | tree | merged
+
+
+def _methods(given: Any) -> _Methods:
+    """From a mapping, or a list of names and mappings."""
+    methods: _Methods = {}
+    for item in _as_list(given):
+        for label, fields in (item if isinstance(item, Mapping) else dict.fromkeys(_listed(item))).items():
+            if str(label) in methods:
+                raise UserError(f"two methods are called {label}; give one another label, and `run: {label}`")
+            methods[str(label)] = _fields(fields, _METHOD_FIELDS, f"the method {label}")
+    return methods
+
+
+def _inheriting(own: _Methods, base: _Methods) -> _Methods:
+    """A grid's methods, and those of its base that they come after. One that both have takes fields from both."""
+    methods = base | {label: base.get(label, {}) | fields for label, fields in own.items()}
+    needed = set(own or base)
+    for label in reversed(methods):
+        if label in needed and "after" in methods[label]:
+            needed.add(str(methods[label]["after"]))
+    return {label: fields for label, fields in methods.items() if label in needed}
 
 
 def _listed(given: Any) -> list[str]:
@@ -112,7 +134,7 @@ def _entries(label: str, fields: dict[str, Any], trainer: str, earlier: list[Ent
     where = f"the method {label}"
     after, labels = str(fields.get("after", "")), [entry.label for entry in earlier]
     if after and after not in labels:
-        raise UserError(f"{where} comes after {after}, which is no method above it; list that one first")
+        raise UserError(f"{where} comes after {after}, but the rows above it are {labels}; name one of those")
     trainer = str(fields.get("trainer", earlier[labels.index(after)].trainer if after else trainer))
     values, candidates = _values(fields.get("set"), f"`set` of {where}"), _candidates(fields.get("choose"), where)
     entry = Entry(label, str(fields.get("run", label)), trainer, values, after, candidates)

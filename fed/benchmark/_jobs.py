@@ -15,11 +15,13 @@ from fed._method import check_adapters
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._run_folder import RESULTS, keys_of
 from fed._seeding import digest
-from fed._stages import of_fine_tuning, of_training
+from fed._stages import of_fine_tuning, of_row, of_training
 from fed._storage import FORMAT, read_json, write_bytes
 from fed._yaml import Values, flatten
 from fed.benchmark._grid import Entry
+from fed.data._dataset import data_root
 from fed.evaluation._protocols import check_protocol
+from fed.federation._trainer import Trainer
 
 _LONGEST_NAME = 60
 
@@ -34,6 +36,8 @@ class Job:
     title: str
     dataset: str
     trains: bool
+    tuning: str  # names its fine-tuning, if it has any
+    unread: tuple[str, ...]  # among its values, the keys that cannot change its row
 
     @property
     def is_done(self) -> bool:
@@ -42,8 +46,8 @@ class Job:
     @property
     def stages(self) -> tuple[str, ...]:
         """What it has in common with other jobs, as patterns under its trainer's folder, the fuller first."""
-        tuning, seed = self.folder.parent.name.partition("-")[0], self.folder.name
-        fuller = () if tuning == "plain" else (f"{tuning}-*/{seed}",)
+        seed = self.folder.name
+        fuller = (f"{self.tuning}-*/{seed}",) if self.tuning else ()
         return (*fuller, f"*/{seed}") if self.trains else ()
 
     def finished_with(self, stage: str) -> Path | None:
@@ -78,13 +82,15 @@ def make_job(entry: Entry, dataset: str, seed: int, values: Values, preset: str,
     kind = TRAINER_REGISTRY.get(cfg.TRAINER.ROWS)
     keys = {key: value for key, value in _comparable(cfg).items() if key != "SEED"}
     training = f"{kind.trains_as or kind.__name__}-{digest(of_training(keys, kind._node()))[:8]}"
-    tuning = f"tuned{digest(of_fine_tuning(keys))[:8]}" if cfg.FED.FINETUNE_EPOCHS else "plain"
-    variant = f"{tuning}-{entry.run}-{cfg.TEST.SPLIT}-{digest(keys)[:8]}"
+    tuning = f"tuned{digest(of_fine_tuning(keys))[:8]}" if cfg.FED.FINETUNE_EPOCHS else ""
+    variant = f"{tuning or 'plain'}-{entry.run}-{cfg.TEST.SPLIT}-{digest(keys)[:8]}"
     name = Path(cfg.DATASET.NAME).name if Path(cfg.DATASET.NAME).is_absolute() else dataset
     folder = root / re.sub(r"[^\w+.-]", "_", name)[:_LONGEST_NAME] / training / variant / f"seed{seed}"
     typed = {key: flatten(cfg)[key] for key in values}
     title = f"{entry.label} on {name}, seed {seed}"
-    return Job(folder, typed, preset, title, name, trains=_builds(kind))
+    adapter = cfg.TTA.METHODS and ADAPTER_REGISTRY.get(cfg.TTA.METHODS)._node()
+    unread = tuple(values.keys() - of_row(values, kind._node(), bool(tuning), adapter).keys())
+    return Job(folder, typed, preset, title, name, kind.build is not Trainer.build, tuning, unread)
 
 
 def _only_row(entry: Entry) -> Values:
@@ -108,13 +114,10 @@ def _only_row(entry: Entry) -> Values:
 
 
 def _comparable(cfg: CfgNode) -> Values:
-    """With the backbone's path, if it has one, the same from any working folder."""
+    """With the places of its data and weights, which must be the same from any working folder."""
     keys, backbone = keys_of(cfg), Path(cfg.MODEL.BACKBONE.NAME).expanduser()
     if cfg.MODEL.BACKBONE.NAME and backbone.exists():
         keys["MODEL.BACKBONE.NAME"] = str(backbone.resolve())
+    if not Path(cfg.DATASET.NAME).is_absolute():
+        keys["DATASET.ROOT"] = str(data_root(cfg).resolve())
     return keys
-
-
-def _builds(kind: type) -> bool:
-    """Whether a trainer has anything to train."""
-    return sum("build" in vars(base) for base in kind.__mro__) > 1

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fed._errors import UserError
-from fed._yaml import Values
+from fed._yaml import Values, spelt
 from fed.benchmark._grid import Entry, Grid
 from fed.benchmark._jobs import Job, make_job
 
@@ -31,23 +31,19 @@ class Plan:
             raise UserError(f"{grid.name} has no datasets; list some under `datasets:`, or pass --datasets")
         self.grid, self.root = grid, root
         for entry in grid.entries:
-            for key in {key for one in entry.candidates for key in one} | set(entry.sweep[:1] if entry.sweep else ()):
-                if key in grid.overrides:
-                    raise UserError(
-                        f"the command line fixes {key}, which {entry.label} varies; drop it, or pass --no-choice"
-                    )
+            _check_overrides(entry, grid.overrides)
+        by_name: dict[str, str] = {}
         for dataset in grid.datasets:
             beneath = {"": grid.values}
             for entry in grid.entries:
                 for candidate in reversed(entry.candidates or ({},)):
                     beneath[entry.label] = beneath[entry.after] | entry.values | candidate
-                    try:
-                        self._job(entry, dataset, grid.seeds[0], beneath[entry.label])
-                    except UserError as error:
-                        raise UserError(f"{entry.label} on {dataset}: {error}") from error
+                    job = self._checked(entry, dataset, beneath[entry.label], own=entry.values | candidate)
+            if (other := by_name.setdefault(job.dataset, dataset)) != dataset:
+                raise UserError(f"the datasets {other} and {dataset} have the same name; rename the folder of one")
 
-    def cells(self, failed: Collection[Path] = ()) -> Iterator[Cell]:
-        """As far as the finished runs settle them. A candidate whose folder has `failed` drops out."""
+    def cells(self, diverged: Collection[Path] = ()) -> Iterator[Cell]:
+        """As far as the finished runs settle them. A candidate drops out only if its run has `diverged`."""
         for dataset in self.grid.datasets:
             settled = {"": self.grid.values}
             for entry in self.grid.entries:
@@ -56,16 +52,25 @@ class Plan:
                     continue
                 values = settled[entry.after] | entry.values
                 trials = tuple(self._trial(entry, dataset, values, candidate) for candidate in entry.candidates)
-                if (chosen := _winner(entry, trials, failed)) is None:
+                if (chosen := _winner(entry, trials, diverged)) is None:
                     yield Cell(entry, dataset, trials)
                     continue
                 settled[entry.label] = values | chosen
                 runs = tuple(self._job(entry, dataset, seed, values | chosen) for seed in self.grid.seeds)
                 yield Cell(entry, dataset, trials, chosen, runs)
 
-    def waiting(self, failed: Collection[Path] = ()) -> list[Job]:
-        jobs = {job.folder: job for cell in self.cells(failed) for job in (*cell.trials, *cell.runs)}
+    def waiting(self, failed: Collection[Path], diverged: Collection[Path]) -> list[Job]:
+        jobs = {job.folder: job for cell in self.cells(diverged) for job in (*cell.trials, *cell.runs)}
         return [job for folder, job in jobs.items() if not job.is_done and folder not in failed]
+
+    def _checked(self, entry: Entry, dataset: str, values: Values, own: Values) -> Job:
+        try:
+            job = self._job(entry, dataset, self.grid.seeds[0], values)
+        except UserError as error:
+            raise UserError(f"{entry.label} on {dataset}: {error}") from error
+        if unread := sorted(own.keys() & job.unread):
+            raise UserError(f"{entry.label} does not read {unread[0]}; give that key to a method that does, or drop it")
+        return job
 
     def _trial(self, entry: Entry, dataset: str, values: Values, candidate: Values) -> Job:
         job = self._job(entry, dataset, self.grid.seeds[0], values | candidate, _VALIDATION)
@@ -76,15 +81,21 @@ class Plan:
         return make_job(entry, dataset, seed, values, self.grid.preset, self.root)
 
 
-def spelt(values: Values) -> str:
-    return ", ".join(f"{key} {value}" for key, value in values.items()) or "nothing changed"
+def _check_overrides(entry: Entry, overrides: Values) -> None:
+    """The command line must win, and cannot where a method tries several values."""
+    varied = {key: "drop it, or pass --no-choice" for candidate in entry.candidates for key in candidate}
+    varied |= {entry.sweep[0]: "drop it"} if entry.sweep else {}
+    for key, cure in varied.items():
+        is_rate = key.startswith("TRAINER.") and key.endswith(".LR")
+        if fixed := overrides.keys() & ({key, "OPTIM.LR"} if is_rate else {key}):
+            raise UserError(f"the command line fixes {fixed.pop()}, but {entry.label} varies {key}; {cure}")
 
 
-def _winner(entry: Entry, trials: tuple[Job, ...], failed: Collection[Path]) -> Values | None:
+def _winner(entry: Entry, trials: tuple[Job, ...], diverged: Collection[Path]) -> Values | None:
     """The first of the best."""
     if not trials:
         return {}
     scored = [at for at, job in enumerate(trials) if job.is_done]
-    if not scored or not all(job.is_done or job.folder in failed for job in trials):
+    if not scored or not all(job.is_done or job.folder in diverged for job in trials):
         return None
     return entry.candidates[max(scored, key=lambda at: trials[at].score())]

@@ -1,6 +1,7 @@
 """Runs a plan to its end, and writes down which runs make its table."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ def run_plan(plan: Plan, workers: Workers) -> Failures:
     running: dict[Future[str], Job] = {}
     try:
         with progress("Benchmark", "run", total=0) as bar:
-            while waiting := plan.waiting(failures):  # each pass may settle a choice
+            while waiting := plan.waiting(failures, diverged(failures)):  # each pass may settle a choice
                 bar.total = bar.n + len(waiting)
                 while waiting or running:
                     while len(running) < workers.slots and (job := _first_ready(waiting, running.values())):
@@ -29,7 +30,7 @@ def run_plan(plan: Plan, workers: Workers) -> Failures:
                     for outcome in wait(running, return_when=FIRST_COMPLETED).done:
                         job = running.pop(outcome)
                         if not job.is_done:
-                            failures[job.folder] = f"{job.title}: {outcome.result() or 'it left no results'}"
+                            failures[job.folder] = f"{job.title}: {_explained(outcome.result())}"
                             bar.write(f"Failed: {failures[job.folder]}")
                         bar.update()
     finally:
@@ -37,7 +38,12 @@ def run_plan(plan: Plan, workers: Workers) -> Failures:
     return failures
 
 
-def write_index(plan: Plan, failed: Collection[Path]) -> Path:
+def diverged(failures: Failures) -> list[Path]:
+    """Failures that are the settings' own. A lack of memory, say, tells nothing about a candidate."""
+    return [folder for folder, cause in failures.items() if re.search(r"(became|gave) NaN", cause)]
+
+
+def write_index(plan: Plan, cells: Sequence[Cell]) -> Path:
     """The file that `fedprompt report` takes."""
 
     def described(cell: Cell) -> dict[str, Any]:
@@ -52,8 +58,14 @@ def write_index(plan: Plan, failed: Collection[Path]) -> Path:
         }
 
     index = plan.root / f"{plan.grid.name}.json"
-    write_json(index, {"title": plan.grid.title, "cells": list(map(described, plan.cells(failed)))})
+    write_json(index, {"title": plan.grid.title, "within": plan.grid.within, "cells": list(map(described, cells))})
     return index
+
+
+def _explained(cause: str) -> str:
+    if cause.startswith("--model-dir"):  # which the user never passed
+        return "its images or weights have changed since the earlier runs here; use another --output-dir"
+    return cause or "it left no results"
 
 
 def _first_ready(waiting: list[Job], running: Collection[Job]) -> Job | None:

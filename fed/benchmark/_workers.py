@@ -1,5 +1,6 @@
 """Where a job runs: in this process, in one of its own, or on a SLURM cluster."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -28,6 +29,8 @@ class Workers:
 
     def start(self, arguments: list[str], folder: Path) -> Future[str]:
         outcome: Future[str] = Future()
+        about_cache, terminal = logging.getLogger("fed.clip"), logging.StreamHandler(sys.stdout)
+        about_cache.addHandler(terminal)  # what a run is about to write there should not wait in a file
         with (folder / CONSOLE).open("w", encoding="utf-8", errors="backslashreplace") as console:
             try:
                 with redirect_stdout(console):
@@ -39,6 +42,8 @@ class Workers:
             except Exception as error:  # whatever it is, the other runs go on
                 traceback.print_exc(file=console)
                 outcome.set_result(repr(error))
+            finally:
+                about_cache.removeHandler(terminal)
         return outcome
 
     def stop(self) -> None:

@@ -51,7 +51,8 @@ class Store:
 
     def put(self, keys: Sequence[str], rows: Tensor) -> None:
         """A row that is there already stays, so that every reader gets the same one."""
-        if new := {key: row for key, row in zip(keys, rows, strict=True) if key not in self._places}:
+        absent = self.missing(keys)  # a run beside this one may have written them meanwhile
+        if new := {key: row for key, row in zip(keys, rows, strict=True) if key in absent}:
             shard = self._folder / f"{uuid4().hex}.safetensors"
             record = {"keys": list(new), "checksums": [_checksum(key, row) for key, row in new.items()]}
             write_tensors(shard, {"rows": torch.stack(list(new.values()))}, record)

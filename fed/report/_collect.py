@@ -43,25 +43,29 @@ class Series:
     dataset: str
     sweep: Sequence[Any] | None = None  # a key and its value
     chosen: Values | None = None  # on the validation split
+    trials: Sequence[dict[str, Any]] = ()  # of that choice
+    within: float | None = None  # in a check: how near the published figure it must be
     runs: list[Run] = field(default_factory=list)
 
     def add(self, run: Run) -> None:
-        seed = run.results["seed"]
-        other = next((one for one in self.runs if one.results["seed"] == seed), self.runs[0] if self.runs else None)
-        is_repeat = other is not None and other.results["seed"] == seed
-        if other is not None:
-            there, here = (
-                {key: value for key, value in one.settings.items() if is_repeat or key not in _BY_SEED}
-                | {"test images in all": one.results["test_images"]}
-                for one in (other, run)
+        """A seed that is there already counts once."""
+        if twin := next((one for one in self.runs if one.results["seed"] == run.results["seed"]), None):
+            self._require_alike(twin, run, ignored=())
+            return
+        if self.runs:
+            self._require_alike(self.runs[0], run, ignored=_BY_SEED)
+        self.runs.append(run)
+
+    def _require_alike(self, other: Run, run: Run, ignored: tuple[str, ...]) -> None:
+        def facts(one: Run) -> Values:
+            kept = {key: value for key, value in one.settings.items() if key not in ignored}
+            return kept | {"the number of test images": one.results["test_images"]}
+
+        if changes := differences(facts(other), facts(run)):
+            raise UserError(
+                f"{self.label} on {self.dataset} cannot be averaged over {other.folder} (there) and {run.folder} "
+                f"(here), since {changes}; report them apart, or give a benchmark's JSON file in place of its folder"
             )
-            if changes := differences(there, here):
-                raise UserError(
-                    f"{self.label} on {self.dataset} cannot be averaged over {other.folder} (there) and {run.folder} "
-                    f"(here), since {changes}; report them apart, or as two methods of a benchmark"
-                )
-        if not is_repeat:
-            self.runs.append(run)
 
 
 @dataclass(frozen=True)
@@ -86,8 +90,9 @@ def collect(paths: Sequence[Path]) -> Collection:
             titles.append(index["title"])
             for cell in index["cells"]:
                 notes += [] if cell["runs"] else [f"{cell['label']} on {cell['dataset']} has no finished run."]
+                about = {field: cell[field] for field in ("sweep", "chosen", "trials")}
                 for folder in cell["runs"]:
-                    add(cell["label"], _runs(path.parent / folder)[-1], sweep=cell["sweep"], chosen=cell["chosen"])
+                    add(cell["label"], _runs(path.parent / folder)[-1], within=index["within"], **about)
             continue
         if not path.exists():
             raise UserError(f"there is no {path}; give a run folder, a folder of them, or a benchmark's JSON file")

@@ -21,6 +21,7 @@ h2 { margin-top: 3rem; font-size: 1.2rem; }
 .table { overflow-x: auto; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }
 th, td { padding: .25rem .8rem; border-bottom: 1px solid #ddd; }
+th:first-child { text-align: left; }
 ul, figcaption { color: #555; font-size: .9rem; }
 figure { margin: 2rem 0; }
 img { width: 100%; }

@@ -37,7 +37,8 @@ def _accuracy(table: Table) -> Iterator[Picture]:
     axes.set_xticks(range(len(table.columns)), [_short(heading(column)) for column in table.columns])
     axes.set(ylabel="Accuracy (%)", ylim=(0, 100))
     _legend(figure, bars, [line.series.label for line in lines])
-    yield "Accuracy by stream and method. Whiskers are one standard deviation over seeds.", figure
+    whiskers = " Whiskers are one standard deviation over seeds." * any(len(one.series.runs) > 1 for one in lines)
+    yield f"Accuracy by stream and method.{whiskers}", figure
 
 
 def _sweeps(table: Table) -> Iterator[Picture]:
@@ -94,8 +95,8 @@ def _routes(table: Table) -> Iterator[Picture]:
                 taken = {at: score["psi"] for at, score in scores.items() if score.get("route") == route}
                 marks.append(axes.scatter(list(taken), list(taken.values()), 18, [_colour(number)], marker=marker))
             axes.axhline(0, color="grey", linewidth=0.8)
-            axes.set(title=_short(heading(stream)), xlabel="Client")
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+            axes.set(title=_short(heading(stream)), xlabel="Client", xlim=(-0.7, len(clients) - 0.3))
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
         panels[0].set(ylabel="ψ")
         _legend(figure, marks, ["local route", "global route"])
         yield f"{line.series.label}: ψ and the route of each client, for seed {run.results['seed']}.", figure
@@ -121,7 +122,7 @@ def _rounds(table: Table) -> Iterator[Picture]:
         axes.set(xlabel="Round", ylabel=titles[key])
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _legend(figure, list(curves.values()), list(curves))
-    hint = "" if len(present) > 1 else " FED.VALIDATE_EVERY adds validation accuracy."
+    hint = "" if len(present) > 1 else " Runs trained with FED.VALIDATE_EVERY show validation accuracy too."
     yield f"The course of training, as a mean over seeds.{hint}", figure
 
 

@@ -1,4 +1,4 @@
-"""The papers' own figures, from configs/published/. They apply only to a run with the paper's backbone and data."""
+"""The papers' own figures, from configs/published/, and whether they apply to a run."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -13,30 +13,35 @@ from fed.report._collect import Run
 class Published:
     source: str
     figures: dict[str, float]  # by column
-    within: float | None  # for figures that a sound set-up reproduces: how closely
+    other_data: str  # how the run's data differs from the paper's, if it does
+    same_backbone: bool
 
 
 def published(run: Run, dataset: str) -> Published | None:
-    """For the run as a whole if `dataset` is its title, or else for that one of its datasets."""
+    """The figures of this method in this setting: on `dataset`, which is the run's title or one of its parts."""
     values = {key: option.default for key, option in all_options().items()} | run.settings
-    sizes = run.results["test_images"]
-    if "ImageFolder" in values["DATASET.NAME"].split(","):  # whatever it is called, and however large
-        return None
+    trained_on, row = set(run.results["dataset"].split("+")), run.results["rows"][run.row]
     for paper in _papers():
-        is_whole = all(paper["test_images"].get(title) == size for title, size in sizes.items())
-        is_split = run.results["official_split"] or run.results["protocol"] == "BRFL"
-        if not (is_whole and is_split and run.results["openai_model"] == paper["backbone"]):
+        if trained_on != set(paper.get("trained_on", trained_on)):
             continue
+        if row["adapter"] and f"{row['method']}{'+FT' * row['personalised']}" != paper.get("adapters_follow"):
+            continue
+        scope = "all" if "trained_on" in paper and dataset == run.results["dataset"] else dataset
         for entry in paper["figures"]:
             wanted = paper["settings"] | entry.get("settings", {})
-            is_alike = all(values.get(key) == value for key, value in wanted.items())
-            trained_on = set(run.results["dataset"].split("+"))
-            if entry["row"] != run.row or not is_alike or trained_on != set(paper.get("trained_on", trained_on)):
-                continue
-            scope = "all" if "trained_on" in paper and dataset == run.results["dataset"] else dataset
-            if figures := entry.get(scope):
-                return Published(paper["source"], figures, paper.get("within"))
+            if entry["row"] == run.row and scope in entry and all(values.get(key) == wanted[key] for key in wanted):
+                same_backbone = run.results["openai_model"] == paper["backbone"]
+                return Published(paper["source"], entry[scope], _other_data(run, paper), same_backbone)
     return None
+
+
+def _other_data(run: Run, paper: dict[str, Any]) -> str:
+    if "ImageFolder" in run.settings["DATASET.NAME"].split(","):
+        return "it was read as a plain image folder"
+    for title, size in run.results["test_images"].items():
+        if size != (whole := paper["test_images"].get(title, 0)):
+            return f"{title} has {size:,} test images, not {whole:,}"
+    return "" if run.results["official_split"] or run.results["protocol"] == "BRFL" else "its split file is missing"
 
 
 @cache

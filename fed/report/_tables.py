@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
+from fed._yaml import spelt
 from fed.report._collect import Collection, Run, Series
 from fed.report._published import published
 
@@ -31,18 +32,15 @@ class Table:
     lines: list[Line]
     notes: list[str]
     is_part: bool  # one of several datasets that were trained together
+    failed_check: bool
 
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(column for line in self.lines for column in line.figures))
 
-    @property
-    def flagged(self) -> bool:
-        return any(figure.is_off for line in self.lines for figure in line.figures.values())
-
 
 def tables_of(collection: Collection) -> list[Table]:
-    """One for each dataset. Rows of another backbone, protocol or split go into a table of their own."""
+    """One for each dataset. Methods with another backbone, protocol or split go into a table of their own."""
     groups = defaultdict(list)
     for series in collection.series:
         results = series.runs[0].results
@@ -56,31 +54,57 @@ def tables_of(collection: Collection) -> list[Table]:
 
 
 def _table(dataset: str, part: str, about: str, rows: list[Series]) -> Table:
-    lines, notes = [], []
+    notes = [FORMULA] if any(len(series.runs) > 1 for series in rows) else []
+    lines, faults = [], []
     for series in rows:
-        scores, paper = [_scores(run, part) for run in series.runs], published(series.runs[0], part)
-        figures = {}
-        for column in scores[0]:
-            values, theirs = [one[column] for one in scores], paper.figures.get(column) if paper else None
-            is_off = bool(paper and paper.within and theirs and round(abs(fmean(values) - theirs), 2) > paper.within)
-            figures[column] = Figure(fmean(values), stdev(values) if len(values) > 1 else None, theirs, is_off)
-            if paper and is_off:
-                notes.append(
-                    f"! marks a figure more than {paper.within:g} from the published one: check data and weights."
-                )
-        notes += [f"In brackets: the published figure ({paper.source}), not measured here."] if paper else []
-        lines.append(Line(series, figures))
+        paper = published(series.runs[0], part)
+        # A check is there to test the user's weights, so it does not ask where they came from.
+        applies = paper is not None and not paper.other_data and (paper.same_backbone or series.within is not None)
+        lines.append(_line(series, part, paper.figures if paper and applies else {}))
+        if paper and applies:
+            notes.append(f"In brackets: the published figure ({paper.source}), not measured here.")
+        if series.within is not None and not applies:
+            faults.append(f"! Not checked, since {paper.other_data if paper else 'no figure is published for it'}.")
+        if any(figure.is_off for figure in lines[-1].figures.values()):
+            faults.append(
+                f"! is more than {series.within:g} from the published figure. Check the data and the weights, "
+                "then run again with another --output-dir."
+            )
     if part == dataset:
+        notes += _unlike_clients(rows)
         notes += [note for series in rows for run in series.runs for note in run.results["notes"]]
-        notes += [
-            f"Chosen on validation for {series.label}: {', '.join(f'{key} {at}' for key, at in series.chosen.items())}."
-            for series in rows
-            if series.chosen
-        ]
-    if any(len(series.runs) > 1 for series in rows):
-        notes.insert(0, FORMULA)
+        notes += [_choice(series) for series in rows if series.chosen]
     name = part if part == dataset else f"{part}, trained with the others"
-    return Table(f"{name}, {about}", part, lines, list(dict.fromkeys(notes)), is_part=part != dataset)
+    return Table(f"{name}, {about}", part, lines, list(dict.fromkeys(notes + faults)), part != dataset, bool(faults))
+
+
+def _line(series: Series, dataset: str, paper: dict[str, float]) -> Line:
+    scores, figures = [_scores(run, dataset) for run in series.runs], {}
+    for column in scores[0]:
+        values, theirs = [one[column] for one in scores], paper.get(column)
+        gap = 0 if theirs is None else round(abs(fmean(values) - theirs), 2)
+        is_off = series.within is not None and gap > series.within
+        figures[column] = Figure(fmean(values), stdev(values) if len(values) > 1 else None, theirs, is_off)
+    return Line(series, figures)
+
+
+def _unlike_clients(rows: list[Series]) -> list[str]:
+    """Presets may differ in the number of clients, say, and the rows then have different test images."""
+    first: dict[int, tuple[str, list[str]]] = {}  # by seed
+    notes = []
+    for series in rows:
+        for run in series.runs:
+            data = [run.settings["images"], run.settings["test images"]]
+            label, theirs = first.setdefault(run.results["seed"], (series.label, data))
+            if data != theirs:
+                notes.append(f"{series.label} does not have the same clients and images as {label}.")
+    return notes
+
+
+def _choice(series: Series) -> str:
+    diverged = sum(trial["score"] is None for trial in series.trials)
+    among = f" Of {len(series.trials)} candidates, {diverged} diverged." if diverged else ""
+    return f"Chosen on validation for {series.label}: {spelt(series.chosen or {})}.{among}"
 
 
 def _scores(run: Run, dataset: str) -> dict[str, float]:

@@ -99,6 +99,36 @@ def test_it_goes_on_past_failures_and_lists_them(benchmark, images, tmp_path, ca
     assert "ZeroshotCLIP on gone, seed 1: there is no folder" in printed.err
     assert re.search(r"things, seed 1, on validation with TRAINER.PROMPTFL.LR 1e\+38: the loss .* NaN", printed.err)
     assert f"FedCoOp on {images}: not run" in printed.err
+    assert "Of 2 candidates, 1 diverged" in printed.out
+
+
+def test_a_candidate_that_fails_by_mishap_leaves_the_choice_open(benchmark, monkeypatch, tmp_path):
+    methods, fit = {"PromptFL": {"choose": {"TRAINER.PROMPTFL.LR": [0, 0.01]}}}, Client.fit
+
+    def run_out_of_memory(client, message):
+        if message.values["lr"]:
+            raise MemoryError
+        return fit(client, message)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"^1$"):
+        patch.setattr(Client, "fit", run_out_of_memory)
+        benchmark(methods)
+    assert not list(tmp_path.glob("out/**/*-test-*"))
+    assert benchmark(methods)["PromptFL"]["chosen"] == {"TRAINER.PROMPTFL.LR": 0.01}
+
+
+def test_the_terminal_hears_of_unlike_clients_of_the_disk_and_of_a_failed_check(benchmark, capsys):
+    with pytest.raises(SystemExit, match=r"^1$"):
+        benchmark(["ZeroshotCLIP", {"FedOTP": {"set": {"FED.NUM_CLIENTS": 2}}}], within=0.5)
+    printed = capsys.readouterr().out
+    assert "FedOTP does not have the same clients and images as ZeroshotCLIP" in printed
+    assert "The patch tokens of" in printed
+    assert "! Not checked, since no figure is published" in printed
+
+
+def test_another_data_folder_is_another_run(benchmark, capsys):
+    benchmark({root: {"run": "PL", "set": {"DATASET.ROOT": root}} for root in "ab"}, "--dry-run", datasets="dtd")
+    assert capsys.readouterr().out.count(" train ") == 2
 
 
 def test_a_broken_benchmark_resumes(benchmark, monkeypatch, work, capsys):
@@ -130,10 +160,14 @@ def test_a_broken_benchmark_resumes(benchmark, monkeypatch, work, capsys):
         ({"TNET": {}}, {}, "did you mean TENT"),
         ({"FedOTP+FT": {}}, {}, "give FedOTP+FT `trainer: FedOTP`"),
         ({"FedOTP+FT": {"trainer": "FedOTP"}}, {}, "set FED.FINETUNE_EPOCHS"),
-        ({"PL": {"after": "TENT"}}, {}, "no method above it"),
+        ({"PL": {"after": "TENT"}}, {}, "the rows above it are ['PromptFL']"),
         ({"PL": {"chose": {}}}, {}, "did you mean choose"),
         ({"PL": {"set": {"SEED": 3}}}, {}, "use seeds instead"),
         ({"PL": {"set": {"FED.PARTITION": "iid"}}}, {}, "has its own partition"),
+        ({"PL": {"sweep": {"TTA.TENT.LR": [1, 2]}}}, {}, "does not read TTA.TENT.LR"),
+        ({"FedOTP": {"choose": {"TRAINER.COOP.LR": [1, 2]}}}, {}, "does not read TRAINER.COOP.LR"),
+        ({"FedOTP": {"set": {"FED.FINETUNE_LR": 1}}}, {}, "does not read FED.FINETUNE_LR"),
+        ({}, {"datasets": ["north/images", "south/images"]}, "have the same name"),
         ({}, {"seed": 1}, "did you mean seeds"),
         ({}, {"seeds": [1, -1]}, "whole numbers from 0 up"),
         ({}, {"datasets": ["demo", "cifar1000"]}, "did you mean cifar100"),
@@ -151,11 +185,13 @@ def test_a_bad_grid_is_refused_before_its_first_run(benchmark, refusal, tmp_path
         (["--jobs", 0], "at least 1"),
         (["--slurm", "gpu"], "NAME=VALUE"),
         (["--slurm", "cluster=local,partitions=a"], "partitions"),
-        (["TTA.PL.LR", 1], "pass --no-choice"),
+        (["--gpus", "all"], "no GPU here"),
+        (["TRAINER.PROMPTFL.LR", 1], "pass --no-choice"),
+        (["OPTIM.LR", 1], "pass --no-choice"),
     ],
 )
 def test_bad_flags_are_refused(benchmark, refusal, flags, words):
-    assert words in refusal(benchmark, {"PL": {"choose": {"TTA.PL.LR": [1, 2]}}}, *flags)
+    assert words in refusal(benchmark, {"PL": {"choose": {"TRAINER.PROMPTFL.LR": [1, 2]}}}, *flags)
 
 
 @pytest.mark.parametrize("name", shipped("benchmarks"))
@@ -169,6 +205,12 @@ def test_an_ablation_keeps_only_the_rows_that_it_comes_after():
     labels = [entry.label for entry in read_grid("cote_table3", {}).entries]
     assert labels == ["PromptFL", "PromptFL+FT", "COTE", "Gini", "Entropy", "Regularity"]
     assert read_grid("cote_table2", {}).entries == read_grid("cote_table1", {}).entries
+
+
+def test_a_method_of_both_grids_has_the_fields_of_both(tmp_path):
+    (tmp_path / "mine.yaml").write_text("extends: cote_table1\nmethods:\n- TPT: {set: {TTA.VIEWS: 8}}")
+    *beneath, tpt = read_grid(str(tmp_path / "mine.yaml"), {}).entries
+    assert (len(beneath), tpt.after, len(tpt.candidates), tpt.values) == (2, "PromptFL+FT", 4, {"TTA.VIEWS": 8})
 
 
 def test_runs_side_by_side_wait_for_the_stage_that_they_share(benchmark, monkeypatch, work):
@@ -196,14 +238,16 @@ def test_runs_side_by_side_wait_for_the_stage_that_they_share(benchmark, monkeyp
 
 def test_each_gpu_gets_a_process_of_its_own(benchmark, monkeypatch, tmp_path, capsys):
     devices, popen = [], _workers.subprocess.Popen
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "15,16,17")
     monkeypatch.setattr(
         _workers.subprocess,
         "Popen",
         lambda *given, env, **rest: devices.append(env["CUDA_VISIBLE_DEVICES"]) or popen(*given, env=env, **rest),
     )
     with pytest.raises(SystemExit, match=r"^1$"):
-        benchmark({"ZeroshotCLIP": {}, "PromptFL": {"set": {"FED.NUM_CLIENTS": 99}}}, "--gpus", "5,7")
-    assert devices == ["5", "7"]
+        benchmark({"ZeroshotCLIP": {}, "PromptFL": {"set": {"FED.NUM_CLIENTS": 99}}}, "--gpus", "0,2")
+    assert devices == ["15", "17"]
     assert "PromptFL on things, seed 1: 120 images are too few" in capsys.readouterr().err
     assert cells(tmp_path / "out/grid.json")["ZeroshotCLIP"]["results"][0]["num_clients"] == 3
 

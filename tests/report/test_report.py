@@ -13,6 +13,7 @@ from fed._cli import main
 from fed._yaml import load_yaml, shipped
 from fed.clip._weights import openai_model
 
+UNTUNED = {"method": "PromptFL", "trainer": "TRAINER.PROMPTFL", "personalised": False, "adapter": "TTA.COTE"}
 NASTY = "=1+1 <img src=x> [a]&b_c|{d}% $e^$ #"
 
 
@@ -47,6 +48,15 @@ def edit(file, change):
     record = json.loads(file.read_text())
     change(record)
     file.write_text(json.dumps(record))
+
+
+def write_index(folder, rows, within=None):
+    cells = [
+        {"label": label, "sweep": sweep, "chosen": {}, "trials": [], "runs": [str(run)]}
+        for label, (run, sweep) in rows.items()
+    ]
+    (folder / "grid.json").write_text(json.dumps({"format": 1, "title": "<script>", "within": within, "cells": cells}))
+    return folder / "grid.json"
 
 
 def line_of(label, text):
@@ -112,12 +122,8 @@ class Page(HTMLParser):
 
 @pytest.mark.filterwarnings("error")
 def test_the_page_holds_its_pictures_and_names_stay_text(runs, report, tmp_path):
-    cells = [
-        {"label": f"<b>tau {seed}", "sweep": ["TTA.COTE.TAU", seed], "chosen": {}, "runs": [f"runs/seed{seed}"]}
-        for seed in (1, 2)
-    ]
-    (tmp_path / "grid.json").write_text(json.dumps({"format": 1, "title": "<script>", "cells": cells}))
-    page = Page(report(tmp_path / "grid.json", runs, "--format", "html"))
+    grid = write_index(tmp_path, {f"<b>tau {at}": (runs / f"seed{at}", ["TTA.COTE.TAU", at]) for at in (1, 2)})
+    page = Page(report(grid, runs, "--format", "html"))
     assert not page.tags & {"script", "link", "b"}
     assert NASTY in page.text
     accuracy, sweep, histogram, routes, rounds = page.pictures.values()
@@ -147,6 +153,7 @@ def as_the_papers(run, settings=(), **changes):
         ({"TEST.SPLIT": "val"}, {}, ""),
         ({"DATASET.NAME": "ImageFolder"}, {}, ""),
         ({}, {"openai_model": ""}, ""),
+        ({}, {"methods": {"COTE": {"avg": 1}}, "rows": {"COTE": UNTUNED}}, ""),
         ({}, {"openai_model": "ViT-B-32"}, ""),
         ({}, {"test_images": {"cifar100": 5000}}, ""),
     ],
@@ -156,12 +163,15 @@ def test_the_papers_figure_stands_only_beside_its_backbone_and_data(runs, report
     assert re.findall(r"\([\d.]+\)", line_of("COTE", text))[-1:] == [figure] * bool(figure)
 
 
-def test_zero_shot_is_flagged_beyond_half_a_point(runs, report):
+def test_a_check_flags_any_weights_beyond_half_a_point_and_other_data(runs, report, tmp_path):
     facts = {"dataset": "dtd", "test_images": {"dtd": 1692}, "protocol": "coop_base2new", "official_split": True}
-    facts["methods"] = {"ZeroshotCLIP": {"base": 53.74, "new": 59.39}}
-    text = report(as_the_papers(runs / "seed1", {"PROTOCOL": "coop_base2new"}, **facts))
-    assert line_of("ZeroshotCLIP", text) == "ZeroshotCLIP 53.74 (53.24) 59.39 (59.90) ! 1"
-    assert "more than 0.5 from the published one" in text
+    facts |= {"methods": {"ZeroshotCLIP": {"base": 53.74, "new": 59.39}}, "openai_model": ""}
+    run = as_the_papers(runs / "seed1", {"PROTOCOL": "coop_base2new"}, **facts)
+    check = write_index(tmp_path, {"ZeroshotCLIP": (run, None)}, within=0.5)
+    assert line_of("ZeroshotCLIP", report(check)) == "ZeroshotCLIP 53.74 (53.24) 59.39 (59.90) ! 1"
+    assert line_of("ZeroshotCLIP", report(run)) == "ZeroshotCLIP 53.74 59.39 1"
+    edit(run / "results.json", lambda results: results.update(test_images={"dtd": 1600}))
+    assert "! Not checked, since dtd has 1,600 test images, not 1,692." in report(check)
 
 
 def test_base_to_new_gets_a_table_for_each_dataset_and_the_papers_mean(runs, report):
