@@ -126,9 +126,11 @@ def text_features(clip, contexts, sentences, deep=()):
 def assert_same_values_and_gradients(found, expected, trainer):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     direction, parameters = torch.randn_like(found), list(trainer.parameters())
-    gradients = (torch.autograd.grad(one, parameters, direction) for one in (found, expected))
+    gradients = [torch.autograd.grad(one, parameters, direction) for one in (found, expected)]
+    # A gradient that is truly zero, as an attention key's bias has, holds only the rounding of the larger ones.
+    rounding = 1e-6 * max(plain.abs().max() for plain in gradients[1])
     for ours, plain in zip(*gradients, strict=True):
-        torch.testing.assert_close(ours, plain, rtol=0, atol=1e-5 + 1e-3 * plain.abs().max())
+        torch.testing.assert_close(ours, plain, rtol=0, atol=max(1e-5, rounding) + 1e-3 * plain.abs().max())
 
 
 def stored_tensors(run):

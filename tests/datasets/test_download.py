@@ -90,7 +90,7 @@ def test_an_archive_inside_an_archive_becomes_ready_with_no_bar_in_the_log(tmp_p
     assert capsys.readouterr().err == ""
     states = listing(tmp_path, capsys)
     assert states.pop("caltech101").startswith("ready")
-    assert [state.split()[0] for state in states.values()] == ["absent"] * 16
+    assert [state.split()[0] for state in states.values()] == ["absent"] * 18
 
 
 @pytest.mark.parametrize(

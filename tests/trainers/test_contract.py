@@ -15,7 +15,7 @@ LEARNING = [name for name in ALL if list(make_trainer(support.tiny_backbone(), n
 KNOWN, LABELS = Classes(CLASSES), torch.tensor([0, 1, 2, 3, 4, 5, 0])
 # The same for all, whatever their presets say.
 EVEN = ["FED.FINETUNE_EPOCHS", "0", "OPTIM.WARMUP_EPOCH", "0", "INPUT.TRANSFORMS", "()", "FED.CHECKPOINT_SECONDS", "0"]
-EVEN += ["TTA.METHODS", "", "TRAINER.ROWS", "", "PROTOCOL", "official"]
+EVEN += ["TTA.METHODS", "", "TRAINER.ROWS", "", "PROTOCOL", "official", "FED.LOCAL_EPOCHS", "1"]
 
 
 @pytest.mark.parametrize("name", LEARNING)
