@@ -47,12 +47,15 @@ def _transport(similarity: Tensor, eps: float, mass: float | None, threshold: fl
     prompts, patches = similarity.shape[-2:]
     kernel = ((similarity.double() - 1) / eps).exp().reshape(-1, prompts, patches)  # a float underflows at ε = 0.01
     a, b = 1 / patches, (mass or 1) / prompts
-    u, v = kernel.new_ones(len(kernel), 1, patches), kernel.new_ones(len(kernel), prompts, 1)
-    moving = torch.ones_like(v[:, :1], dtype=torch.bool)
-    for _ in range(iterations):
-        u = torch.where(moving, (a / (v.mT @ kernel)).clamp(max=torch.inf if mass is None else 1), u)
-        v, before = b / (kernel @ u.mT), v
-        moving &= (v - before).abs().mean(1, keepdim=True) >= threshold
-        if not moving.any():
+    plan, v = torch.empty_like(kernel), kernel.new_ones(len(kernel), prompts, 1)
+    moving = torch.arange(len(kernel), device=kernel.device)
+    for remaining in reversed(range(iterations)):
+        u = (a / (v * kernel).sum(1, keepdim=True)).clamp(max=torch.inf if mass is None else 1)
+        v, before = b / (u * kernel).sum(2, keepdim=True), v
+        done = ((v - before).abs().mean((1, 2)) < threshold) | (remaining == 0)
+        if done.any():  # most settle long before the slowest
+            plan[moving[done]] = v[done] * kernel[done] * u[done]
+            moving, kernel, v = moving[~done], kernel[~done], v[~done]
+        if not len(moving):
             break
-    return (v * kernel * u).to(similarity.dtype).view(similarity.shape)
+    return plan.to(similarity.dtype).view(similarity.shape)
