@@ -10,9 +10,9 @@ from support import SHARED, needs_shared
 @pytest.mark.parametrize(
     ("dataset", "correct", "total"),
     [
-        (SHARED / "data/cifar100-sample", 3097, 5000),
-        ("caltech101", 807, 999),
-        ("oxford_flowers", 962, 1020),
+        pytest.param(SHARED / "data/cifar100-sample", 3097, 5000, marks=pytest.mark.slow),
+        pytest.param("caltech101", 807, 999, marks=pytest.mark.slow),
+        pytest.param("oxford_flowers", 962, 1020, marks=pytest.mark.slow),
         ("eurosat", 199, 300),
     ],
     ids=["cifar100", "caltech101", "oxford_flowers", "eurosat"],
