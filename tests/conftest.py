@@ -1,6 +1,7 @@
 import os
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before huggingface_hub is imported: no test may reach a hub
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and torch's threads spin on a busy core
 
 import pytest
 from hypothesis import settings
