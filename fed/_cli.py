@@ -16,11 +16,13 @@ from fed._config import pairs, presets, resolve
 from fed._data_command import data
 from fed._errors import UserError, unknown
 from fed._experiment import Experiment
+from fed._extensions import import_extension
 from fed._log import ending_cleanly
 from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
 from fed._yaml import Values, load_yaml, read_yaml, shipped
 from fed.benchmark._command import benchmark
 from fed.data._partitions import PARTITIONS
+from fed.interop._export import export
 from fed.report._command import report
 
 _FLAG_KEYS = {
@@ -29,6 +31,13 @@ _FLAG_KEYS = {
     "--seed": "SEED",
     "--trainer": "TRAINER.NAME",
     "--backbone": "MODEL.BACKBONE.NAME",
+    "--resume": "RESUME",
+    "--head": "MODEL.HEAD.NAME",
+}
+_LIST_FLAG_KEYS = {
+    "--transforms": "INPUT.TRANSFORMS",
+    "--source-domains": "DATASET.SOURCE_DOMAINS",
+    "--target-domains": "DATASET.TARGET_DOMAINS",
 }
 
 
@@ -42,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "train": _train,
         "benchmark": _benchmark,
         "report": report,
+        "export": export,
         "list": _list,
         "data": data,
         "bench": _bench,
@@ -57,7 +67,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         name, *rest = arguments
         if name not in commands:
             raise unknown("command", name, commands)
-        commands[name](_Parser(f"fedprompt {name}", description=commands[name].__doc__, allow_abbrev=False), rest)
+        # Before the command's own flags are read, since their checks look in the registries.
+        common = _Parser(f"fedprompt {name}", add_help=False, allow_abbrev=False)
+        common.add_argument(
+            "--import", dest="modules", action="append", metavar="FILE", help="your own file or module, to import first"
+        )
+        args, rest = common.parse_known_args(rest)
+        for module in args.modules or ():
+            import_extension(module)
+        commands[name](
+            _Parser(common.prog, description=commands[name].__doc__, parents=[common], allow_abbrev=False), rest
+        )
 
 
 def _train(parser: _Parser, arguments: list[str]) -> None:
@@ -68,18 +88,27 @@ def _train(parser: _Parser, arguments: list[str]) -> None:
     parser.add_argument("--config-file", default="", metavar="YAML")
     for flag, key in _FLAG_KEYS.items():
         parser.add_argument(flag, dest=key, default="", help=f"sets {key}", metavar="VALUE")
-    parser.add_argument("--model-dir", default="", help="an earlier run, whose training this one starts from")
-    parser.add_argument("--eval-only", action="store_true", help="refuse to run any training round")
+    for flag, key in _LIST_FLAG_KEYS.items():
+        parser.add_argument(flag, dest=key, nargs="+", help=f"sets {key}", metavar="VALUE")
+    parser.add_argument("--model-dir", default="", help="an earlier run, ours or CoOp's, whose training this one takes")
+    parser.add_argument("--eval-only", action="store_true", help="run no training round")
+    parser.add_argument("--load-epoch", type=int, metavar="N", help="which of the checkpoints in --model-dir")
+    parser.add_argument("--no-train", action="store_true", help="check the settings, data and weights, and stop")
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="config keys; these win over all else")
     args = parser.parse_intermixed_args(arguments)
 
     chosen: Values = {}
     for file in filter(None, (args.dataset_config_file, args.config_file)):
         chosen |= read_yaml(Path(file).expanduser())
-    chosen |= {key: value for key in _FLAG_KEYS.values() if (value := getattr(args, key))}
+    chosen |= {key: value for key in (_FLAG_KEYS | _LIST_FLAG_KEYS).values() if (value := getattr(args, key))}
     chosen |= {"DATASET.NAME": args.dataset} if args.dataset else {}
     chosen |= pairs(args.overrides)
-    Experiment(resolve(chosen, args.preset), chosen).run(args.model_dir, args.eval_only)
+    experiment = Experiment(resolve(chosen, args.preset), chosen)
+    if args.no_train and not args.eval_only:
+        experiment.check(args.model_dir, epoch=args.load_epoch)
+        print("The settings, data and weights are in order. Nothing was trained.")
+    else:
+        experiment.run(args.model_dir, args.eval_only, args.load_epoch)
 
 
 def _benchmark(parser: _Parser, arguments: list[str]) -> None:

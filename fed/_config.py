@@ -14,18 +14,22 @@ from fed._errors import UserError, unknown
 from fed._keys import PROTOCOL_VALUES, all_options
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._yaml import Values, changed, names, read_yaml, shipped
+from fed.interop._keys import DASSL_OPTIONS, refuse_unhonoured
 
 DEFAULT_PRESET = "vit_b16"
+WRAPPER = "Federated"
 _TRANSFORMS = ("random_resized_crop", "random_flip", "normalize")
 
 
 def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collection[str] = ()) -> CfgNode:
     """Later wins: the defaults, the protocol's values, the trainer's, its preset, the dataset's, what was `chosen`."""
     options = all_options()
-    chosen = {key: _typed(key, value, options) for key, value in chosen.items()}
+    refuse_unhonoured(dassl_values(chosen))
+    chosen = {key: _typed(key, value, options) for key, value in chosen.items() if key not in DASSL_OPTIONS}
     for key, flag in (("TRAINER.NAME", "--trainer"), ("DATASET.NAME", "--dataset")):
         if not names(chosen.get(key, "")):
             raise UserError(f"{key} is not set; pass {flag} with a name from `fedprompt list`")
+    _check_wrapping(chosen)
     trainer = TRAINER_REGISTRY._require(chosen["TRAINER.NAME"])
     datasets = dataset_entries(chosen["DATASET.NAME"], host_datasets)
     preset_file = _preset_file(trainer, preset)
@@ -41,6 +45,8 @@ def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collecti
     beneath = defaults | PROTOCOL_VALUES.get(settled["PROTOCOL"], {}) | of_method | of_data
     if "OPTIM.LR" in chosen:  # it then holds for every row, whatever rates a preset gives single trainers
         beneath |= {key: defaults[key] for key in options if key.startswith("TRAINER.") and key.endswith(".LR")}
+    lengths = [key for key in chosen if key.endswith(".N_CTX")]  # which a preset's first words would overrule
+    beneath |= {key: defaults[key] for key in (one.replace("N_CTX", "CTX_INIT") for one in lengths) if key in defaults}
     values = beneath | chosen
     values["DATASET.NAME"] = ",".join(datasets)
     values["DATASET.TARGETS"] = ",".join(dataset_entries(values["DATASET.TARGETS"], host_datasets))
@@ -48,6 +54,11 @@ def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collecti
         options[key]._check(key, value)
     _check_compound_values(values)
     return changed(CfgNode(), values)
+
+
+def dassl_values(chosen: Mapping[str, Any]) -> Values:
+    """Those of Dassl's keys among the chosen that are not ours too."""
+    return {key: _typed(key, value, DASSL_OPTIONS) for key, value in chosen.items() if key in DASSL_OPTIONS}
 
 
 def pairs(words: Sequence[str]) -> Values:
@@ -104,6 +115,14 @@ def _typed(key: str, value: Any, options: Mapping[str, Any]) -> Any:
         wanted = {int: "a whole number", float: "a number", bool: "True or False"}.get(kind, "a list in brackets")
         raise UserError(f"{key} is {given!r}; it must be {wanted}")
     return value
+
+
+def _check_wrapping(chosen: Mapping[str, Any]) -> None:
+    is_asked_for = WRAPPER in (chosen["TRAINER.NAME"], *names(chosen.get("TRAINER.ROWS", "")))
+    if is_asked_for and WRAPPER not in TRAINER_REGISTRY.registered_names():
+        raise UserError(f"{WRAPPER} wraps a trainer of Dassl's; run it from a CoOp checkout that imports fed.dassl")
+    if is_asked_for != bool(chosen.get("FED.TRAINER")):
+        raise UserError(f"FED.TRAINER names the trainer of Dassl's that --trainer {WRAPPER} runs; set both or neither")
 
 
 def _check_compound_values(values: Values) -> None:

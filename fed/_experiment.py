@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,9 @@ from typing import Any
 from yacs.config import CfgNode
 
 from fed import _run_folder
+from fed._config import dassl_values
 from fed._datasets import Loader, count_datasets, load_dataset, load_datasets
+from fed._earlier import Earlier
 from fed._errors import UserError
 from fed._log import Log
 from fed._method import Method, check_adapters, mode_of, trainer_names
@@ -21,26 +23,36 @@ from fed._storage import cache_root, read_json, write_json
 from fed._tracking import Tracker, tracking
 from fed._unread import unread
 from fed._yaml import changed, flatten
-from fed.clip._backbone import load_backbone
+from fed.clip._backbone import Backbone, load_backbone
 from fed.clip._features import ImageFeatures
 from fed.clip._weights import openai_model
 from fed.data._dataset import DatasetBase
+from fed.evaluation._federation import Federation
 from fed.evaluation._protocols import check_protocol, make_federation
 from fed.evaluation._table import closing_lines, table
+from fed.interop._keys import notices
 
 log = logging.getLogger(__name__)
 
 _WHOLE = {"DATASET.NUM_SHOTS": -1, "DATASET.SUBSAMPLE_CLASSES": "all"}
 
 
+MakeMethod = Callable[[CfgNode, str, Backbone, ImageFeatures, Federation], Method]
+
+
 class Experiment:
-    """`chosen` are the keys that the user set.
+    """`chosen` are the values that the user set.
 
     `host_log` is the file to which another program, such as CoOp's train.py, copies standard output.
     """
 
     def __init__(
-        self, cfg: CfgNode, chosen: Iterable[str] = (), loader: Loader = load_dataset, host_log: Path | None = None
+        self,
+        cfg: CfgNode,
+        chosen: Mapping[str, Any],
+        loader: Loader = load_dataset,
+        host_log: Path | None = None,
+        make_method: MakeMethod = Method,
     ) -> None:
         self._host_log = host_log
         self._log = Log(logging.DEBUG if host_log else logging.INFO)
@@ -54,24 +66,35 @@ class Experiment:
             first = next(iter(datasets.values()))
             backbone = cfg.MODEL.BACKBONE.NAME or getattr(first, "default_backbone", DatasetBase.default_backbone)
             self._clip = clip = load_backbone(backbone, cfg.USE_CUDA)
+            self._notices = notices(dassl_values(chosen), clip.image._size, clip._preprocessing)
             centralised = all(mode_of(cfg, name) == "centralised" for name in trainer_names(cfg))
             self._federation = federation = make_federation(cfg, datasets, targets, centralised)
             self._features = ImageFeatures(clip, cache_root(), cfg.DATALOADER.NUM_WORKERS, cfg.SEED)
-            self._methods = [Method(cfg, name, clip, self._features, federation) for name in trainer_names(cfg)]
-            _check_methods(cfg, self._methods, datasets)
-        self._datasets, self._notices = datasets | targets, unread(cfg, chosen, self._methods)
+            self._methods = [make_method(cfg, name, clip, self._features, federation) for name in trainer_names(cfg)]
+            _check_rows(self._methods)
+        self._trained_on, self._datasets = datasets, datasets | targets
+        self._notices += unread(cfg, chosen, self._methods)
         self._titles = {"dataset": "+".join(datasets), "backbone": _short(backbone)}
         self._openai_model = openai_model(backbone)
-        self._settings = _run_folder.settings_of(cfg, federation, clip._identity)
-        self.folder = _run_folder.locate(cfg.OUTPUT_DIR, self._titles["dataset"], cfg.TRAINER.NAME, self._settings)
 
-    def run(self, model_dir: str = "", eval_only: bool = False) -> Results:
-        """Do whatever the run folder lacks, taking what fits from `model_dir`, and print the table."""
-        source = Path(model_dir).expanduser()
-        adopted = self._methods_in(source) if model_dir else []
+    def check(self, model_dir: str = "", eval_only: bool = False, epoch: int | None = None) -> Earlier:
+        """The rest of what can be refused, which depends on the earlier work that the run builds on."""
+        cfg = self.cfg
+        settings = _run_folder.settings_of(cfg, self._federation, self._clip._identity)
+        earlier = Earlier(cfg, self._clip, self._methods, settings)
+        earlier.take(model_dir, eval_only, epoch)
+        _check_test_only(cfg, self._methods, self._trained_on)
+        self._notices += earlier.notices
+        self._settings = earlier.settings
+        self.folder = _run_folder.locate(cfg.OUTPUT_DIR, self._titles["dataset"], cfg.TRAINER.NAME, self._settings)
         for method in self._methods:
-            if eval_only and method not in adopted and not method.is_trained(self.folder):
+            if eval_only and method not in earlier.adopted and not method.is_trained(self.folder):
                 raise UserError(f"--eval-only found no trained {method.name}; pass its run folder as --model-dir")
+        return earlier
+
+    def run(self, model_dir: str = "", eval_only: bool = False, epoch: int | None = None) -> Results:
+        """Do whatever the run folder lacks, taking what fits from `model_dir`, and print the table."""
+        earlier = self.check(model_dir, eval_only, epoch)
         class_lists = self._federation.class_lists()
         about = {
             **self._titles,
@@ -91,22 +114,14 @@ class Experiment:
         ):
             self._announce()
             if not (self.folder / _run_folder.RESULTS).exists():
-                for method in adopted:
-                    _run_folder.adopt(source, self.folder, method, self._settings)
+                for method in earlier.adopted:
+                    _run_folder.adopt(earlier.source, self.folder, method, self._settings)
                 with tracking(self.folder / _run_folder.EVENTS) as tracker:
                     write_json(self.folder / _run_folder.RESULTS, self._compute(tracker))
             results = read_json(self.folder / _run_folder.RESULTS)
             log.info(f"{table(results)}\nRun folder: {self.folder}")
             log.debug(closing_lines(results))
         return results
-
-    def _methods_in(self, source: Path) -> list[Method]:
-        """Those that an earlier run trained as this one would. The others train here."""
-        obstacles = {one: _run_folder.obstacle(source, self._settings, one) for one in self._methods if one.trains}
-        if obstacles and all(obstacles.values()):
-            raise UserError(f"--model-dir {source} {[*obstacles.values()][-1]}; name a run that fits, or drop it")
-        self._notices += [f"{one.name} trains anew, since {source} {why}." for one, why in obstacles.items() if why]
-        return [method for method, why in obstacles.items() if not why]
 
     def _announce(self) -> None:
         classes, examples = self._federation.pooled()
@@ -137,7 +152,7 @@ class Experiment:
                     measured.clients[row.name] = method.score_clients(row)
                     measured.held_out[row.name] = method.score_held_out(row)
             method.detach()
-        scores = scores_of(self.cfg, self._federation, measured)
+        scores = scores_of(self.cfg, self._federation, self._methods, measured)
         tracker.scores(scores["methods"], self.cfg.TEST.SPLIT)
         return {
             **scores,
@@ -186,12 +201,16 @@ def _with_seed(cfg: CfgNode) -> CfgNode:
     return changed(cfg, {"SEED": stored["SEED"] if stored else secrets.randbelow(2**31)})
 
 
-def _check_methods(cfg: CfgNode, methods: list[Method], datasets: dict[str, Any]) -> None:
+def _check_rows(methods: list[Method]) -> None:
     row, count = Counter(row.name for method in methods for row in method.rows).most_common(1)[0]
     if count > 1:
         raise UserError(f"two rows of the table would be called {row}; take one out of TRAINER.ROWS, or drop FED.MODE")
+
+
+def _check_test_only(cfg: CfgNode, methods: list[Method], datasets: dict[str, Any]) -> None:
+    trains = cfg.PROTOCOL == "BRFL" or any(method.reads_training_images for method in methods)
     for title, dataset in datasets.items():
-        if getattr(dataset, "_test_only", False) and (cfg.PROTOCOL == "BRFL" or any(one.trains for one in methods)):
+        if trains and getattr(dataset, "_test_only", False):
             raise UserError(
                 f"{title} has only test images; train on another dataset under PROTOCOL cross_dataset, "
                 "and name this one in DATASET.TARGETS"

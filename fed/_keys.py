@@ -1,12 +1,17 @@
 """Every config key, with its default. docs/configuration.md says what each means."""
 
+from fed._errors import UserError
 from fed._options import Option
-from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
 from fed._yaml import Values
+from fed.data._dataset import DatasetBase
 from fed.data._partitions import PARTITIONS
+from fed.federation._trainer import Trainer
+from fed.testtime._adapter import Adapter
 
 _ENGINE = {
     "OUTPUT_DIR": Option("./output"),
+    "RESUME": Option(""),
     "SEED": Option(-1),
     "USE_CUDA": Option(True),
     "PROTOCOL": Option("official", choices=("official", "BRFL", "base2new", "coop_base2new", "cross_dataset")),
@@ -24,18 +29,20 @@ _ENGINE = {
     "INPUT.TRANSFORMS": Option(()),
     "INPUT.RRCROP_SCALE": Option((0.08, 1.0)),
     "MODEL.BACKBONE.NAME": Option(""),
+    "MODEL.INIT_WEIGHTS": Option(""),
     "OPTIM.NAME": Option("sgd", choices=("sgd", "adam", "adamw")),
     "OPTIM.LR": Option(0.002, at_least=0),
     "OPTIM.MOMENTUM": Option(0.9, at_least=0),
     "OPTIM.WEIGHT_DECAY": Option(5e-4, at_least=0),
     "OPTIM.MAX_EPOCH": Option(200, at_least=1),
-    "OPTIM.LR_SCHEDULER": Option("cosine", choices=("cosine", "constant")),
+    "OPTIM.LR_SCHEDULER": Option("cosine", choices=("cosine", "constant", "single_step")),
     "OPTIM.WARMUP_EPOCH": Option(-1, at_least=0),
-    "OPTIM.WARMUP_TYPE": Option("constant", choices=("constant",)),
+    "OPTIM.WARMUP_TYPE": Option("constant", choices=("constant", "linear")),
     "OPTIM.WARMUP_CONS_LR": Option(1e-5, at_least=0),
     "TRAINER.NAME": Option(""),
     "TRAINER.ROWS": Option(""),
     "FED.MODE": Option("", choices=("", "centralised", "local", "federated")),
+    "FED.TRAINER": Option(""),
     "FED.NUM_CLIENTS": Option(20, at_least=1),
     "FED.CLASSES_PER_CLIENT": Option(20, at_least=2),
     "FED.PARTITION": Option("", choices=("", *PARTITIONS)),
@@ -68,6 +75,7 @@ PROTOCOL_VALUES: dict[str, Values] = {
 # Keys that say where and how to run, and leave the results as they are, bar rounding.
 OPERATIONAL = (
     "OUTPUT_DIR",
+    "RESUME",
     "USE_CUDA",
     "DATASET.ROOT",
     "DATALOADER.NUM_WORKERS",
@@ -81,9 +89,11 @@ OPERATIONAL = (
 
 def all_options() -> dict[str, Option]:
     options = dict(_ENGINE)
-    for registry in (TRAINER_REGISTRY, ADAPTER_REGISTRY):
+    for registry, base in ((TRAINER_REGISTRY, Trainer), (ADAPTER_REGISTRY, Adapter), (DATASET_REGISTRY, DatasetBase)):
         for name in registry.registered_names():
-            options |= registry.get(name)._options()
+            if not issubclass(kind := registry.get(name), base):
+                raise UserError(f"{name} is in fedprompt's registry, so it must extend fed.{base.__name__}")
+            options |= kind._options()
     return options
 
 

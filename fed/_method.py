@@ -11,13 +11,14 @@ from fed._errors import UserError
 from fed._progress import progress
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._seeding import seeded_torch
-from fed._storage import read_json, write_json
+from fed._start import Start
+from fed._storage import Tensors, read_json, write_json
 from fed._tracking import Tracker
-from fed._yaml import names, node
+from fed._yaml import Values, names, node
 from fed.clip._backbone import Backbone
 from fed.clip._features import ImageFeatures
 from fed.data._views import Augmentation
-from fed.evaluation._federation import Federation
+from fed.evaluation._federation import ClientData, Federation
 from fed.evaluation._protocols import CLIENTS_WITH_OWN_CLASSES
 from fed.evaluation._scoring import Evaluator, Row, Score, TestedClient, score_held_out
 from fed.federation._client import Client, Common
@@ -26,6 +27,7 @@ from fed.federation._messages import InProcess, Message
 from fed.federation._model import Model
 from fed.federation._optimisation import Optimisation, rates
 from fed.federation._server import FedAvg
+from fed.federation._trainer import Classes, Trainer
 from fed.testtime._hook import Hook, clip_prompt
 
 CHECKPOINT = "checkpoint.safetensors"
@@ -64,39 +66,54 @@ class Method:
         kind = TRAINER_REGISTRY.get(name)
         self.node: str = kind._node()
         options = node(cfg, self.node)
-        self._cfg, self._federation = cfg, federation
+        self._cfg, self._federation, self._features = cfg, federation, features
         with seeded_torch(cfg.SEED, "initialisation"):
-            self.trainer = kind(clip, options, federation.pooled()[0].names).to(clip.device)
+            self.trainer = self._build(kind, clip, options).to(clip.device)
         self.trains = any(parameter.requires_grad for parameter in self.trainer.parameters())
         self.mode = mode_of(cfg, name) if self.trains else "centralised"
-        self.name = _row_name(kind.trains_as or name, self.mode, _usual_mode(cfg, name)) if self.trains else name
-        self._model = Model(self.trainer, self.mode, cfg.DATALOADER.CHUNK)
-        is_federated, shared, by_size = self.mode == "federated", self._model.initial_shared, cfg.FED.WEIGHTS == "size"
-        self.prox_mu = cfg.FED.PROX_MU if is_federated else 0.0
-        augmentation = _augmentation(cfg, clip)
-        self._common = Common(self._model, features, _optimisation(cfg), cfg.SEED, augmentation, self.prox_mu)
-        self._server = self.trainer._server(shared, by_size, cfg.SEED) if is_federated else FedAvg(shared, by_size)
-        self.reads_training_features = self.trains and not self._common.augmentation
+        self.name = _row_name(self._title(name), self.mode, _usual_mode(cfg, name)) if self.trains else name
+        self.prox_mu = cfg.FED.PROX_MU if self.mode == "federated" else 0.0
         self.lr = cfg.OPTIM.LR if options.LR < 0 else options.LR
         self.usual_rounds = cfg.OPTIM.MAX_EPOCH if self.mode == "centralised" else cfg.FED.ROUNDS
         self.rounds = self.usual_rounds if options.MAX_ROUNDS < 0 else min(options.MAX_ROUNDS, self.usual_rounds)
+        self.start: Start | None = None
 
         # Fine-tuning and adapters follow the named trainer only; those it is compared with stand as trained.
         self.is_named = is_named = name == cfg.TRAINER.NAME
         self.personalises = is_named and self.trains and cfg.FED.FINETUNE_EPOCHS > 0
         adapters = {adapter: ADAPTER_REGISTRY.get(adapter) for adapter in names(cfg.TTA.METHODS) if is_named}
-        hooks = {adapter: Hook(made, node(cfg, made._node())) for adapter, made in adapters.items()}
-        self._evaluator = Evaluator(self._common, hooks, cfg.TTA.VIEWS, self.lr, cfg.DATALOADER.CHUNK)
+        self._hooks = {adapter: Hook(made, node(cfg, made._node())) for adapter, made in adapters.items()}
         self.rows = [Row(self.name)]
         self.rows += [Row(f"{self.name}+FT", personalised=True)] if self.personalises else []
-        self.rows += [Row(adapter, self.personalises, adapter) for adapter in hooks]
-        self._try_out(clip)
+        self.rows += [Row(adapter, self.personalises, adapter) for adapter in adapters]
+        self._assemble()
+        self._try_out()
+
+    @property
+    def settings(self) -> Values:
+        """What its results depend on besides the config, the data and the backbone."""
+        return self.start.settings if self.start else {}
+
+    @property
+    def reads_training_images(self) -> bool:
+        return self.trains and (self.rounds > 0 or self.personalises)
+
+    @property
+    def reads_training_features(self) -> bool:
+        return self.reads_training_images and not self._common.augmentation
+
+    def start_from(self, start: Start) -> None:
+        if start.use == "resumed":
+            self._check_resumable(start)
+        start.load_into(self.trainer, self.name, self.node)
+        self.start, self.rounds = start, 0 if start.use == "final" else self.rounds
+        self._assemble()
 
     def attach(self, run_folder: Path) -> None:
         """Make the clients, who keep their files in the run folder."""
         self._folder, in_memory = run_folder / self.name, self._clients_in_memory()
         self._clients = {
-            name: TestedClient(name, data, self._evaluator, self._folder / "clients" / name, number < in_memory)
+            name: self._client(name, data, self._folder / "clients" / name, number < in_memory)
             for number, (name, data) in enumerate(self._federation.clients.items())
         }
 
@@ -106,7 +123,7 @@ class Method:
         self.trainer.zero_grad()
 
     def is_trained(self, run_folder: Path) -> bool:
-        return not self.trains or rounds_done(run_folder / self.name / CHECKPOINT) == self.rounds
+        return not self.trains or rounds_done(run_folder / self.name / CHECKPOINT) == len(self._schedule().rates)
 
     def train(self, tracker: Tracker) -> list[Round]:
         def watch(record: Round) -> Round:
@@ -141,9 +158,42 @@ class Method:
             write_json(file, {"datasets": scores})
         return read_json(file)["datasets"]
 
+    def _build(self, kind: type[Trainer], clip: Backbone, options: CfgNode) -> Trainer:
+        return kind(clip, options, self._federation.pooled()[0].names)
+
+    def _title(self, name: str) -> str:
+        return self.trainer.trains_as or name
+
+    def _new_model(self) -> Model:
+        return Model(self.trainer, self.mode, self._cfg.DATALOADER.CHUNK)
+
+    def _client(self, name: str, data: ClientData, folder: Path, in_memory: bool) -> TestedClient:
+        return TestedClient(name, data, self._evaluator, folder, in_memory)
+
+    def _assemble(self) -> None:
+        """Around the trainer as it stands, which is the model before the first round."""
+        cfg, model = self._cfg, self._new_model()
+        training = _optimisation(cfg), cfg.SEED, _augmentation(cfg, self.trainer.clip), self.prox_mu
+        self._model = model
+        self._common = Common(model, self._features, *training, self.start.optimiser if self.start else {})
+        self._evaluator = Evaluator(self._common, self._hooks, cfg.TTA.VIEWS, self.lr, cfg.DATALOADER.CHUNK)
+        shared, by_size = model.initial_shared, cfg.FED.WEIGHTS == "size"
+        is_federated = self.mode == "federated"
+        self._server = self.trainer._server(shared, by_size, cfg.SEED) if is_federated else FedAvg(shared, by_size)
+
+    def _check_resumable(self, start: Start) -> None:
+        cure = "to start a new training from its weights, name it as MODEL.INIT_WEIGHTS"
+        if self.mode != "centralised":
+            raise UserError(f"{start.source} is from a centralised training, and {self.name} is {self.mode}; {cure}")
+        if start.epochs_done > self.rounds:
+            raise UserError(f"{start.source} is at epoch {start.epochs_done}, past the last, {self.rounds}; {cure}")
+        slot = "/momentum_buffer" if self._cfg.OPTIM.NAME == "sgd" else "/exp_avg_sq"
+        if start.optimiser and not any(key.endswith(slot) for key in start.optimiser):
+            raise UserError(f"{start.source} was not trained with OPTIM.NAME {self._cfg.OPTIM.NAME}; {cure}")
+
     def _validation(self, round_number: int) -> dict[str, float]:
         every = self._cfg.FED.VALIDATE_EVERY
-        if not every or (round_number % every and round_number != self.rounds):
+        if not every or (round_number % every and round_number != len(self._schedule().rates)):
             return {}
         accuracies = [reply.values["accuracy"] for reply in self._ask("validate", "").values() if reply.values]
         return {"val_accuracy": fmean(accuracies)} if accuracies else {}
@@ -154,8 +204,9 @@ class Method:
 
     def _schedule(self) -> Schedule:
         cfg, optim = self._cfg, self._cfg.OPTIM
+        warmup = optim.WARMUP_EPOCH, optim.WARMUP_CONS_LR, optim.WARMUP_TYPE
         return Schedule(
-            rates(self.lr, self.rounds, optim.LR_SCHEDULER, optim.WARMUP_EPOCH, optim.WARMUP_CONS_LR),
+            rates(self.lr, self.rounds, optim.LR_SCHEDULER, *warmup)[self.start.epochs_done if self.start else 0 :],
             cfg.SEED,
             1 if self.mode == "centralised" else cfg.FED.LOCAL_EPOCHS,
             cfg.FED.FRACTION if self.mode == "federated" else 1.0,
@@ -170,17 +221,20 @@ class Method:
         size += self._common.optimisation.slots * sum(parameter.nbytes for parameter in model.parameters.values())
         return self._cfg.FED.CLIENT_MEMORY_GB * 1e9 // max(size, 1)
 
-    def _try_out(self, clip: Backbone) -> None:
+    def _try_out(self) -> None:
         """Score one image among every list of classes, so that a name that cannot be is met before any long work."""
-        model, adapters = self._model, ", ".join(self._evaluator.hooks)
-        state = model.initial_shared | model.initial_personal
-        batch = self._common.features.batch([self._federation.test_sets()[0][0].picture])
+        state = self._model.initial_shared | self._model.initial_personal
+        batch = self._features.batch([self._federation.test_sets()[0][0].picture])
         for classes in progress(f"Checking {self.name}", "class list", self._federation.class_lists(), delay=2):
-            model.logits(state, classes, batch)
-            if adapters:
-                if model.prompt(state, classes) is None:
-                    raise _no_prompt(self.name, adapters)
-                clip.text.encode(clip_prompt(clip, classes.template, classes.names))
+            self._model.logits(state, classes, batch)
+            self._check_adapters(state, classes)
+
+    def _check_adapters(self, state: Tensors, classes: Classes) -> None:
+        if self._hooks:
+            if self._model.prompt(state, classes) is None:
+                raise _no_prompt(self.name, ", ".join(self._hooks))
+            clip = self.trainer.clip
+            clip.text.encode(clip_prompt(clip, classes.template, classes.names))
 
 
 def _no_prompt(trainer: str, adapters: str) -> UserError:

@@ -16,7 +16,13 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
             lines.append(f"{method.name}: each client trained alone.")
         if method.prox_mu:
             lines.append(f"{method.name} trained with FedProx, at μ = {method.prox_mu:g}.")
-        if method.rounds != method.usual_rounds:
+        if method.start:
+            lines.append(method.start.note(method.name))
+            if cfg.PROTOCOL == "BRFL":
+                lines.append(
+                    "BRFL deals training and test images anew, so those weights may have seen the test images."
+                )
+        if method.rounds not in (0, method.usual_rounds):
             lines.append(f"{method.name} trained for {method.rounds} rounds, not {method.usual_rounds}.")
     lines += [f"{method.name}: {note}" for method in methods for note in method.trainer.notes]
     if any(method.lr != cfg.OPTIM.LR for method in trained):

@@ -2,10 +2,12 @@
 
 import importlib
 import pkgutil
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from fed._errors import unknown
+from fed._extensions import import_entry_points
 
 
 class Registry:
@@ -14,6 +16,7 @@ class Registry:
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self._classes: dict[str, Any] = {}
+        self._listeners: list[Callable[[], None]] = []  # told of each class that a user registers
 
     def register(self, obj: Any = None, force: bool = False) -> Any:
         """Use as `@REGISTRY.register()` above a class, or call with the class."""
@@ -25,6 +28,8 @@ class Registry:
             self._classes[name] = obj
         elif not _is_ours(obj):
             raise KeyError(f"a {self._kind} named {name} is already registered; pass force=True to replace it")
+        for listener in () if _is_ours(obj) else self._listeners:
+            listener()
         return obj
 
     def get(self, name: str) -> Any:
@@ -34,6 +39,7 @@ class Registry:
 
     def registered_names(self) -> list[str]:
         _import_ours()
+        import_entry_points()
         return sorted(self._classes)
 
     def _require(self, name: str) -> Any:

@@ -27,7 +27,8 @@ class Measured:
     rounds: dict[str, list[Round]] = field(default_factory=dict)  # by method
 
 
-def scores_of(cfg: CfgNode, federation: Federation, measured: Measured) -> Results:
+def scores_of(cfg: CfgNode, federation: Federation, ran: Sequence[Method], measured: Measured) -> Results:
+    named = [row.name for method in ran if method.is_named for row in method.rows]
     methods: dict[str, Any] = {}
     by_dataset: dict[str, Any] = {}
     for row, clients in measured.clients.items():
@@ -45,7 +46,7 @@ def scores_of(cfg: CfgNode, federation: Federation, measured: Measured) -> Resul
         "methods": methods,
         "datasets": by_dataset,
         "client_deviation": {row: _deviations(clients) for row, clients in measured.clients.items()},
-        "headline": cfg.TRAINER.NAME if cfg.TRAINER.NAME in methods else list(methods)[-1],
+        "headline": cfg.TRAINER.NAME if cfg.TRAINER.NAME in methods else (named or list(methods))[-1],
     }
 
 

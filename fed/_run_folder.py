@@ -15,13 +15,15 @@ from yacs.config import CfgNode
 from fed._datasets import without_paths
 from fed._errors import UserError
 from fed._keys import OPERATIONAL, all_options, method_node
-from fed._method import Method, trainer_names
+from fed._method import CHECKPOINT, Method, trainer_names
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._seeding import digest
 from fed._stages import of_fine_tuning, of_training
+from fed._start import WEIGHTS
 from fed._storage import FORMAT, build_folder, read_json, write_bytes, write_json
 from fed._yaml import Values, flatten, names
 from fed.evaluation._federation import Federation
+from fed.federation._loop import rounds_done
 
 RECORD, CONFIG, RESULTS, LOG = "run.json", "config.yaml", "results.json", "log.txt"
 EVENTS = "tensorboard"
@@ -31,7 +33,9 @@ _HASHES = ("images", "test images", "backbone")
 
 def settings_of(cfg: CfgNode, federation: Federation, backbone: str) -> Values:
     """All that the results depend on. Data and weights are known by their content, so either may move."""
-    settings = {key: value for key, value in keys_of(cfg).items() if key != "MODEL.BACKBONE.NAME"}
+    settings = {
+        key: value for key, value in keys_of(cfg).items() if key not in ("MODEL.BACKBONE.NAME", "MODEL.INIT_WEIGHTS")
+    }
     settings |= {key: without_paths(settings[key]) for key in ("DATASET.NAME", "DATASET.TARGETS") if key in settings}
     hashes = federation.training_identity(), federation.test_identity(), backbone
     return json.loads(json.dumps(settings)) | dict(zip(_HASHES, hashes, strict=True))
@@ -54,7 +58,7 @@ def keys_of(cfg: CfgNode) -> Values:
 
 def locate(output_dir: str, dataset: str, trainer: str, settings: Values) -> Path:
     """Fill in OUTPUT_DIR's placeholders. Runs that differ only in their seed have the same {settings}."""
-    alike = {key: value for key, value in settings.items() if key not in ("SEED", "images", "test images")}
+    alike = {key: value for key, value in settings.items() if key not in ("SEED", "images", "test images", WEIGHTS)}
     fields = {"dataset": dataset, "trainer": trainer, "settings": digest(alike)[:8], "seed": settings["SEED"]}
     for field, value in fields.items():
         output_dir = output_dir.replace(f"{{{field}}}", str(value))
@@ -88,20 +92,19 @@ def claim(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any]
         yield
 
 
-def obstacle(source: Path, settings: Values, method: Method) -> str:
+def obstacle(source: Path, settings: Values, method: Method, finished: bool) -> str:
     """Why this method cannot take its training from the run in `source`; nothing if it can."""
-    if stored_settings(source) is None:
-        raise UserError(f"--model-dir {source} is no run folder; give the folder that holds {RECORD}")
     record = read_json(source / RECORD)
     if changes := differences(of_training(record["settings"], method.node), of_training(settings, method.node)):
         return f"was trained with other settings ({changes})"
-    is_there = record["methods"].get(method.name) == method.node and method.is_trained(source)
-    return "" if is_there else f"holds no finished {method.name}"
+    is_there = record["methods"].get(method.name) == method.node and (method.is_trained(source) or not finished)
+    return "" if is_there else f"holds no {'finished ' * finished}{method.name}"
 
 
 def adopt(source: Path, folder: Path, method: Method, settings: Values) -> None:
     """Copy a method's training from an earlier run, and its fine-tuning too if that had the same settings."""
-    if method.is_trained(folder):
+    there, here = (run / method.name / CHECKPOINT for run in (source, folder))
+    if not there.exists() or (here.exists() and rounds_done(here) >= rounds_done(there)):
         return
     tuned_alike = of_fine_tuning(stored_settings(source) or {}) == of_fine_tuning(settings)
     left = shutil.ignore_patterns(".*", "scores-*", *(() if tuned_alike else ("personalised.*",)))
@@ -126,8 +129,9 @@ def differences(there: Values, here: Values) -> str:
         old, new = there.get(key, default), here.get(key, default)
         if old == new:
             continue
-        if key in _HASHES:
+        if key in (*_HASHES, WEIGHTS):
             hashes.append(f"not the same {key}")
         else:
-            keys.append(f"{key} is {old!r} there and {new!r} here")
+            old, new = ("not set" if value is None else repr(value) for value in (old, new))
+            keys.append(f"{key} is {old} there and {new} here")
     return ", ".join(keys or hashes)

@@ -40,14 +40,15 @@ def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> li
         "FED.FINETUNE_": (is_named_a_row, follows_named),
         "TTA.METHODS": (is_named_a_row, follows_named),
         "TTA.VIEWS": (adapters, "no adapter runs"),
+        "DATALOADER.TRAIN_X.DROP_LAST": (not cfg.FED.TRAINER, "Dassl's own loader feeds FED.TRAINER"),
         "BRFL.": (is_brfl, "the protocol is not BRFL"),
     }
     notices = []
     for key in chosen:
-        if values[key] == options[key].default:
+        if key not in options or values[key] == options[key].default:
             continue
         why = [reason for start, (is_read, reason) in reasons.items() if key.startswith(start) and not is_read]
-        if method_node(key) not in ("", *nodes):
+        if method_node(key) not in ("", *nodes) and not (cfg.FED.TRAINER and key.startswith("TRAINER.")):
             why.append(f"the methods of this run read {', '.join(nodes) or 'no keys of their own'}")
         notices += [f"Not used: {key}, since {reason}." for reason in why]
     return notices

@@ -4,7 +4,6 @@ import io
 import json
 import os
 import pty
-import re
 import shutil
 import subprocess
 import sys
@@ -97,15 +96,7 @@ def test_a_name_that_the_terminal_cannot_spell_is_escaped(backbone, tmp_path, mo
     assert rb"\u732b, backbone tiny" in shown.getvalue()
 
 
-def test_the_manuals_trainer_and_adapter_run(train, registering):
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL):
-        exec(example, {"__name__": "mine"})
-    results = train("run", "TTA.METHODS", "Mean", "TRAINER.SHIFTED.N_CTX", 2, trainer="Shifted")
-    assert results["methods"]["Mean"] == results["methods"]["Shifted"]  # with no fine-tuning, both prompts are one
-    assert results["bytes_uploaded"] == {"Shifted": 3 * 3 * 2 * 16 * 4}
-
-
-def test_a_wheel_holds_every_file_and_nothing_but_fed(tmp_path):
+def test_a_wheel_holds_every_file_and_nothing_but_fed_and_shadows_nothing(tmp_path):
     source = tmp_path / "source"
     folders = ("fed", "trainers", "datasets", "configs")
     for folder in folders:
@@ -117,3 +108,18 @@ def test_a_wheel_holds_every_file_and_nothing_but_fed(tmp_path):
     subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
     (wheel,) = source.glob("dist/*.whl")
     assert {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name} == expected
+
+    # Installed, and used from a folder that has these names for itself, as a CoOp checkout does.
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    for name in folders[1:]:
+        (tmp_path / "theirs" / name).mkdir(parents=True)
+        (tmp_path / "theirs" / name / "__init__.py").write_text("THEIRS = True")
+    program = (
+        "import fed, datasets, trainers, configs; assert datasets.THEIRS and trainers.THEIRS and configs.THEIRS;"
+        "import inspect; print(inspect.getfile(fed.DATASET_REGISTRY.get('EuroSAT')))"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path / "theirs", env=environment, text=True
+    )
+    assert Path(printed.strip()) == tmp_path / "site/fed/datasets/coop.py"

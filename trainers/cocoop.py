@@ -17,6 +17,7 @@ class CoCoOp(Trainer):
 
     mode = "centralised"
     prompts_per_image = True
+    _scores_as = "CoCoOp"
     defaults = {"N_CTX": Option(16, at_least=1), "CTX_INIT": ""}
 
     def build(self) -> None:

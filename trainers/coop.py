@@ -15,6 +15,7 @@ class CoOp(Trainer):
     """One learned context in front of every class name."""
 
     mode = "centralised"
+    _scores_as = "CoOp"
     defaults = {
         "N_CTX": Option(16, at_least=1),
         "CTX_INIT": "",  # words to start from; their tokens then set the length, and CSC is off

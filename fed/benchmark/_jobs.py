@@ -86,7 +86,7 @@ def make_job(entry: Entry, dataset: str, seed: int, values: Values, preset: str,
     variant = f"{tuning or 'plain'}-{entry.run}-{cfg.TEST.SPLIT}-{digest(keys)[:8]}"
     name = Path(cfg.DATASET.NAME).name if Path(cfg.DATASET.NAME).is_absolute() else dataset
     folder = root / re.sub(r"[^\w+.-]", "_", name)[:_LONGEST_NAME] / training / variant / f"seed{seed}"
-    typed = {key: flatten(cfg)[key] for key in values}
+    typed = {key: flatten(cfg).get(key, value) for key, value in values.items()}
     title = f"{entry.label} on {name}, seed {seed}"
     adapter = cfg.TTA.METHODS and ADAPTER_REGISTRY.get(cfg.TTA.METHODS)._node()
     unread = tuple(values.keys() - of_row(values, kind._node(), bool(tuning), adapter).keys())

@@ -15,6 +15,7 @@ from typing import Any
 
 import fed
 from fed._errors import UserError
+from fed._extensions import IMPORTED
 
 CONSOLE = "console.txt"
 
@@ -129,8 +130,9 @@ def _run_on_node(command: list[str], folder: Path, cwd: Path) -> str:
 def _command(arguments: list[str]) -> list[str]:
     """Of this very copy of fedprompt, which in a checkout need not be the installed one."""
     script = Path(fed.__file__).parents[1] / "train.py"
+    imports = [f"--import={module}" for module in IMPORTED]
     is_checkout = not (Path(fed.__file__).parent / "trainers").is_dir()
-    return [sys.executable, *([str(script)] if is_checkout else ["-P", "-m", "fed", "train"]), *arguments]
+    return [sys.executable, *([str(script)] if is_checkout else ["-P", "-m", "fed", "train"]), *imports, *arguments]
 
 
 def _cause(status: int, folder: Path) -> str:

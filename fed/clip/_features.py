@@ -2,8 +2,9 @@
 
 import logging
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from pathlib import Path
 from typing import Protocol
 
@@ -41,6 +42,13 @@ class ImageFeatures:
         self._stores["views"] = Store(cache / "views" / clip._identity / f"seed{seed}")
         self._workers = max(workers, 1)
         self.computed = 0
+        self._preprocess_pixels = clip._preprocess
+
+    def with_pixels_by(self, preprocess: Callable[[Image.Image], Tensor]) -> "ImageFeatures":
+        """For a trainer with a model of its own, which takes its pixels in its own way. Features stay as they are."""
+        other = copy(self)
+        other._preprocess_pixels = preprocess
+        return other
 
     def __call__(self, images: Sequence[Encodable], part: str = "features") -> Tensor:
         """Unit features, or the part named, on the backbone's device."""
@@ -59,7 +67,7 @@ class ImageFeatures:
 
         def fetch(part: str, rows: Tensor) -> Tensor:
             if part == "pixels":
-                return self._pixels([images[row] for row in rows.tolist()])
+                return self._pixels([images[row] for row in rows.tolist()], self._preprocess_pixels)
             if part == "patches" and cached:  # too large to hold on to
                 return self([images[row] for row in rows.tolist()], part)
             if part not in held and cached:
@@ -119,14 +127,14 @@ class ImageFeatures:
     def _encode(self, images: Sequence[Encodable], parts: Collection[str]) -> Iterator[dict[str, Tensor]]:
         size = _BATCH[self._clip.device.type]
         for first in range(0, len(images), size):
-            pixels = self._pixels(images[first : first + size])
+            pixels = self._pixels(images[first : first + size], self._clip._preprocess)
             self.computed += len(pixels)
             yield self._clip.image._frozen(pixels, parts)
 
-    def _pixels(self, images: Sequence[Encodable]) -> Tensor:
+    def _pixels(self, images: Sequence[Encodable], preprocess: Callable[[Image.Image], Tensor]) -> Tensor:
         clip = self._clip
         with ThreadPoolExecutor(self._workers) as pool:
-            pixels = pool.map(lambda image: clip._preprocess(image.render(clip.image._size)), images)
+            pixels = pool.map(lambda image: preprocess(image.render(clip.image._size)), images)
             return torch.stack(list(pixels)).to(clip.device)
 
 

@@ -79,6 +79,9 @@ class TextEncoder:
         features = encode_packed(self._tower, contexts, self._packing(prompt.texts, length), _deep(prompt))
         return F.normalize(features if batch else features[0], dim=-1)
 
+    def _start_token(self) -> Tensor:
+        return self._tower.token_embedding.weight[self._tokenizer([""])[0, 0]]
+
     def _can_pack(self, prompt: Prompt) -> bool:
         return self._shares_prefix and not prompt.per_class and prompt.name_at is None
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from yacs.config import CfgNode
 
+from fed._options import HasOptions
 from fed._storage import cache_root
 
 
@@ -23,7 +24,7 @@ class Datum:
     pixels: np.ndarray | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
-class DatasetBase:
+class DatasetBase(HasOptions):
     """A subclass takes the config, and passes its three lists of `Datum` to this constructor."""
 
     title = ""  # in tables and folder names; the registered name unless set
@@ -32,6 +33,7 @@ class DatasetBase:
     preset: ClassVar[dict[str, Any]] = {}  # config values that suit this dataset; the user's own win
     note = ""  # printed under the table
     official_split = True  # False where the loader had to make one up
+    _section = "DATASET"
     _domains: Sequence[str] = ()  # the names of its images' domain numbers
     _replaces_dassl = False  # whether Dassl's dataset of this name is no use to us
     _test_only = False  # its test images stand in for train_x, and neither shots nor classes are cut

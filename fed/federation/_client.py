@@ -1,7 +1,7 @@
 """A client's side of training. Its data, personal tensors and optimiser state never leave this object."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -22,6 +22,8 @@ from fed.federation._optimisation import Optimisation, state_of
 from fed.federation._state import KeptState, State
 from fed.federation._trainer import Classes
 
+PERSONALISED = "personalised.safetensors"
+
 
 @dataclass(frozen=True)
 class Common:
@@ -33,6 +35,7 @@ class Common:
     seed: int
     augmentation: Augmentation | None = None
     prox_mu: float = 0.0
+    optimiser_state: Tensors = field(default_factory=dict)  # with which a client starts
 
 
 class Client:
@@ -49,7 +52,7 @@ class Client:
         self._pictures: list[Picture] = [example.picture for example in train]
         self._labels = torch.tensor([example.label for example in train], device=common.model.trainer.clip.device)
         self._images = common.features.batch(self._pictures)
-        self._state = KeptState(State(common.model.initial_personal, {}), folder, in_memory)
+        self._state = KeptState(State(common.model.initial_personal, common.optimiser_state), folder, in_memory)
 
     @property
     def personal(self) -> Tensors:
@@ -80,7 +83,7 @@ class Client:
             model = self.common.model
             model.load(self.trained(message.tensors))
             self._train(message.values["epochs"], message.values["lr"], {}, "fine-tuning", {})
-            write_tensors(self._personalised_file, model.trainer.state_dict())
+            write_tensors(self._personalised_file, model.shared() | model.personal())
         return Message()
 
     def personalised(self) -> Tensors:
@@ -117,11 +120,14 @@ class Client:
                 optimiser.step()
         mean_loss = torch.stack(losses).mean()
         if not all(tensor.isfinite().all() for tensor in (mean_loss, *model.parameters.values())):
-            raise UserError(
-                f"the loss of client {self.name} became NaN in {occasion}, at a rate of {lr:g}; the last good "
-                "checkpoint is kept. Start a new run with a lower OPTIM.LR or FED.FINETUNE_LR"
-            )
+            raise self._diverged(occasion, lr)
         return mean_loss.item(), state_of(optimiser, model.parameters)
+
+    def _diverged(self, occasion: str, lr: float) -> UserError:
+        return UserError(
+            f"the loss of client {self.name} became NaN in {occasion}, at a rate of {lr:g}; the last good "
+            "checkpoint is kept. Start a new run with a lower OPTIM.LR or FED.FINETUNE_LR"
+        )
 
     def _batch(self, rows: Tensor, epoch: str) -> Batch:
         if augmentation := self.common.augmentation:
@@ -131,4 +137,4 @@ class Client:
 
     @property
     def _personalised_file(self) -> Path:
-        return self.folder / "personalised.safetensors"
+        return self.folder / PERSONALISED

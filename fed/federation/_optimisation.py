@@ -10,12 +10,18 @@ from torch import nn
 
 from fed._storage import Tensors
 
+_LINEAR_WARMUP_START = 1e-5
 
-def rates(lr: float, rounds: int, scheduler: str, warmup: int = 0, warmup_lr: float = 1e-5) -> list[float]:
+
+def rates(
+    lr: float, rounds: int, scheduler: str, warmup: int = 0, warmup_lr: float = 1e-5, warmup_type: str = "constant"
+) -> list[float]:
     """Dassl's schedule, over rounds: after a warm-up, the cosine starts from its top and keeps its period."""
-    warmup = min(max(warmup, 0), rounds)
-    factors = [(1 + math.cos(math.pi * done / rounds)) / 2 for done in range(rounds - warmup)]
-    return [warmup_lr] * warmup + [lr * factor if scheduler == "cosine" else lr for factor in factors]
+    first = [warmup_lr] * warmup
+    if warmup_type == "linear":
+        first = [lr * done / warmup if done else _LINEAR_WARMUP_START for done in range(warmup)]
+    factors = [(1 + math.cos(math.pi * done / rounds)) / 2 for done in range(rounds)]
+    return [*first, *(lr * factor if scheduler == "cosine" else lr for factor in factors)][:rounds]
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class Trainer(HasOptions, nn.Module):
     trains_as: ClassVar[str] = ""  # for a method that adds only test-time steps: the trainer beneath it
     needs: tuple[str, ...] = ("features",)  # the parts of a `Batch` that it reads
     prompts_per_image = False  # if so, a step takes its images a few at a time, to bound the memory
+    _scores_as: ClassVar[str] = ""  # the trainer in CoOp's repository that gives the same logits from its tensors
     _all_start = False  # whether every client trains in the first round, whatever FED.FRACTION
     _section = "TRAINER"
     _in_every_node = {"LR": Option(-1.0, at_least=0), "MAX_ROUNDS": Option(-1, at_least=1)}

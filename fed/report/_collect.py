@@ -8,10 +8,11 @@ from typing import Any
 from fed._errors import UserError
 from fed._run_folder import RECORD, RESULTS, differences
 from fed._stages import of_row
+from fed._start import WEIGHTS
 from fed._storage import read_json
 from fed._yaml import Values
 
-_BY_SEED = ("SEED", "images", "test images")
+_BY_SEED = ("SEED", "images", "test images", WEIGHTS)
 
 
 @dataclass(frozen=True)

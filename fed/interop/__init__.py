@@ -1,0 +1,1 @@
+"""What CoOp and Dassl users bring: config keys, checkpoints, and trainers of their own."""

@@ -1,0 +1,102 @@
+"""`fedprompt export`."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from fed._config import WRAPPER
+from fed._errors import UserError, unknown
+from fed._method import CHECKPOINT
+from fed._registry import TRAINER_REGISTRY
+from fed._run_folder import CONFIG, RECORD, RESULTS
+from fed._storage import Tensors, read_json, read_tensors
+from fed._yaml import Values, read_yaml
+from fed.federation._client import PERSONALISED
+from fed.federation._state import KeptState, State
+from fed.interop import _checkpoints
+
+_META_NET = {f"meta_net.linear{layer}.{part}" for layer in (1, 2) for part in ("weight", "bias")}
+_STOCK_TENSORS = {"CoOp": {"ctx"}, "CoCoOp": {"ctx", *_META_NET}}
+
+
+def export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    """Write a run's context as a checkpoint that CoOp's own train.py loads."""
+    parser.add_argument("run", type=Path, help="a finished run's folder")
+    parser.add_argument("destination", type=Path, help="the folder to give to CoOp as --model-dir")
+    parser.add_argument("--format", choices=["coop"], required=True)
+    parser.add_argument("--method", default="", help="which, if the run trained several")
+    parser.add_argument("--client", default="", help="that client's own model in place of the global one")
+    args = parser.parse_args(arguments)
+
+    run, destination = args.run.expanduser(), args.destination.expanduser()
+    if not (run / RESULTS).is_file():
+        raise UserError(f"{run} holds no finished run; give the folder that holds {RESULTS}")
+    record, values = read_json(run / RECORD), read_yaml(run / CONFIG)
+    method = _method(run, list(record["methods"]), args.method)
+    tensors, progress = read_tensors(run / method / CHECKPOINT)
+    if args.client:
+        tensors |= _own_tensors(run / method / "clients", args.client, list(record["clients"]), progress["clients"])
+    if not tensors:
+        raise UserError(f"{method} has no global model, since each client trained alone; name one with --client")
+    node, epoch = record["methods"][method], len(progress["history"])
+    if node == f"TRAINER.{WRAPPER.upper()}":
+        trainer, keys, by_model = values["FED.TRAINER"], "", _by_registered_model(tensors)
+    else:
+        trainer = _stock_trainer(method, node, tensors)
+        keys, by_model = _stock_keys(trainer, tensors, values, node), {_checkpoints.FOLDER: tensors}
+    if destination.is_file() or any(_checkpoints.find(destination / model) for model in by_model):
+        raise UserError(f"{destination} is a file, or holds a checkpoint already; name another folder")
+    for model, state in by_model.items():
+        print(f"Wrote {_checkpoints.write(destination / model, state, epoch, record['settings']['backbone'])}")
+    flags = shlex.join(["--trainer", trainer, "--eval-only", "--model-dir", str(destination.resolve())])
+    print(f"To score it, add these to CoOp's train.py, with the same backbone:\n  {flags} --load-epoch {epoch} {keys}")
+
+
+def _method(run: Path, methods: list[str], asked: str) -> str:
+    trained = [method for method in methods if (run / method / CHECKPOINT).is_file()]
+    if not trained:
+        raise UserError(f"{run} trained nothing, so it has no context to export")
+    if asked and asked not in trained:
+        raise unknown("trained method", asked, trained)
+    if not asked and len(trained) > 1:
+        raise UserError(f"{run} trained {', '.join(trained)}; name one with --method")
+    return asked or trained[0]
+
+
+def _own_tensors(folder: Path, asked: str, clients: list[str], rounds: dict[str, int]) -> Tensors:
+    client = {name.lstrip("0"): name for name in clients}.get(asked.lstrip("0"))
+    if client is None:
+        raise UserError(f"the run has no client {asked!r}; pass --client with one from {clients[0]} to {clients[-1]}")
+    if (folder / client / PERSONALISED).is_file():
+        return read_tensors(folder / client / PERSONALISED)[0]
+    state = KeptState(State({}, {}), folder / client, in_memory=True)
+    state.restore(rounds.get(client, 0))
+    return state.get().personal
+
+
+def _by_registered_model(tensors: Tensors) -> dict[str, Tensors]:
+    """A wrapped trainer's parameters are named wrapped.MODEL.NAME, and its changed buffers buffer/MODEL.NAME."""
+    found: dict[str, Tensors] = {}
+    for key, tensor in tensors.items():
+        model, name = key.removeprefix("wrapped.").removeprefix("buffer/").split(".", 1)
+        found.setdefault(model, {})[name] = tensor
+    return found
+
+
+def _stock_trainer(method: str, node: str, tensors: Tensors) -> str:
+    """Equal names are not enough: FedOTP's `ctx`, say, is scored in quite another way."""
+    kinds = [TRAINER_REGISTRY.get(name) for name in TRAINER_REGISTRY.registered_names()]
+    declared = [kind._scores_as for kind in kinds if kind._node() == node]
+    if not declared:
+        raise UserError(f"the trainer of {method} is not registered; name its file with --import")
+    if _STOCK_TENSORS.get(declared[0]) == set(tensors):
+        return declared[0]
+    raise UserError(f"{method} is more than a context of CoOp's or CoCoOp's, so CoOp cannot score it")
+
+
+def _stock_keys(stock: str, tensors: Tensors, values: Values, node: str) -> str:
+    """What CoOp must be told, since its checkpoints do not say."""
+    keys: Values = {"N_CTX": tensors["ctx"].shape[-2], "CTX_INIT": "''"}
+    if stock == "CoOp":
+        keys |= {"CSC": tensors["ctx"].ndim == 3, "CLASS_TOKEN_POSITION": values[f"{node}.CLASS_TOKEN_POSITION"]}
+    return " ".join(f"TRAINER.{stock.upper()}.{key} {value}" for key, value in keys.items())
