@@ -102,24 +102,26 @@ class Earlier:
                 f"{_checkpoints.FOLDER}"
             )
         found = _checkpoints.read(file, self.clip)
-        progress = (found.epoch, found.optimiser) if use == "resumed" else ()
-        method.start_from(Start(file, found.tensors, use, *progress))
+        epochs_done, optimiser = (found.epoch, found.optimiser) if use == "resumed" else (0, {})
+        method.start_from(Start(file, found.tensors, use, epochs_done, optimiser, found.protocol))
 
     def _of_run(self, method: Method, source: Path, use: Use) -> Start:
         record = read_json(source / _run_folder.RECORD)
         if record["methods"].get(method.name) != method.node or not (source / _run_folder.RESULTS).is_file():
             raise UserError(f"{source} holds no finished {method.name}; name a run that does")
-        there, here = (_of_model(settings, method.node) for settings in (record["settings"], self.own_settings))
+        there, here = (_of_model(settings, method.node) for settings in (record["settings"], self.settings))
         if changes := _run_folder.differences(there, here):
             raise UserError(f"{source} holds another model ({changes}); use its backbone and its keys")
         shared = read_tensors(source / method.name / CHECKPOINT)[0]
         tensors = {name: shared[name] for name in method.trainer.state_dict() if name in shared}
-        if use == "final" and any(name not in tensors for name, _ in method.trainer.named_parameters()):
+        if use == "final" and _has_personal_state(source / method.name):
             raise UserError(
                 f"the clients of {source} keep part of {method.name} to themselves, so it can be scored only with the "
                 "data and settings that it was trained with"
             )
-        return Start(source, tensors, use)
+        lists = dict.fromkeys((client["dataset"], client["class_list"]) for client in record["clients"].values())
+        classnames = tuple(name for _, number in lists for name in record["class_lists"][number]["names"])
+        return Start(source, tensors, use, protocol=record["settings"].get("PROTOCOL", ""), classnames=classnames)
 
 
 def _place(given: str, named_by: str) -> Path:
@@ -132,11 +134,17 @@ def _is_run(place: Path) -> bool:
     return (place / _run_folder.RECORD).is_file()
 
 
+def _has_personal_state(method: Path) -> bool:
+    files = method.glob("clients/*/round-*.safetensors")
+    return any(key.startswith("personal/") for file in files for key in read_tensors(file)[0])
+
+
 def _of_model(settings: Values, node: str) -> Values:
     """What says how weights are to be read, whatever they were trained on."""
     of_training = (f"{node}.LR", f"{node}.MAX_ROUNDS")
     return {
         key: value
         for key, value in settings.items()
-        if key in ("backbone", "FED.TRAINER") or (key.startswith(f"{node}.") and key not in of_training)
+        if key in ("backbone", "FED.TRAINER")
+        or (key.startswith((f"{node}.", "Dassl's TRAINER.")) and key not in of_training)
     }

@@ -106,6 +106,11 @@ class Method:
         if start.use == "resumed":
             self._check_resumable(start)
         start.load_into(self.trainer, self.name, self.node)
+        prompt = self.trainer.prompt(self._federation.class_lists()[0])
+        if prompt and prompt.per_class and start.classnames not in ((), self.trainer.classnames):
+            raise UserError(
+                f"{start.source} has a context for each of other classes; train it with no CSC for this use"
+            )
         self.start, self.rounds = start, 0 if start.use == "final" else self.rounds
         self._assemble()
 

@@ -18,7 +18,7 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
             lines.append(f"{method.name} trained with FedProx, at μ = {method.prox_mu:g}.")
         if method.start:
             lines.append(method.start.note(method.name))
-            if cfg.PROTOCOL == "BRFL":
+            if "BRFL" in (cfg.PROTOCOL, method.start.protocol):
                 lines.append(
                     "BRFL deals training and test images anew, so those weights may have seen the test images."
                 )

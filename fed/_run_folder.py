@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -81,7 +81,7 @@ def claim(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any]
         raise UserError(f"cannot write to {folder} ({error.strerror}); set another OUTPUT_DIR") from error
     with lock:
         if (stored := stored_settings(folder)) is None:
-            if name := _foreign_file(folder, hosted):
+            if name := _foreign_file(folder, hosted, about["methods"]):
                 raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")
             write_json(folder / RECORD, {"settings": settings, **about})
         elif changes := differences(stored, settings):
@@ -113,9 +113,9 @@ def adopt(source: Path, folder: Path, method: Method, settings: Values) -> None:
     build_folder(folder / method.name, copy)
 
 
-def _foreign_file(folder: Path, hosted: bool) -> str:
+def _foreign_file(folder: Path, hosted: bool, methods: Iterable[str]) -> str:
     """Under CoOp's train.py a log is begun before we are, so there only a run that got somewhere is a sign."""
-    signs = [CONFIG, RESULTS, "prompt_learner"]
+    signs = [CONFIG, RESULTS, "prompt_learner", *methods]  # CoOp too names folders after its trainers
     if not hosted or ((folder / LOG).is_file() and b"=> result" in (folder / LOG).read_bytes()):
         signs.append(LOG)
     return next((name for name in signs if (folder / name).exists()), "")

@@ -24,6 +24,8 @@ class Start:
     use: Use
     epochs_done: int = 0
     optimiser: Tensors = field(default_factory=dict)
+    protocol: str = ""  # of their training, where that is known
+    classnames: tuple[str, ...] = ()  # likewise
 
     @property
     def settings(self) -> Values:

@@ -44,6 +44,8 @@ def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> li
         "BRFL.": (is_brfl, "the protocol is not BRFL"),
     }
     notices = []
+    if "INPUT.TRANSFORMS" in chosen and "normalize" not in cfg.INPUT.TRANSFORMS:
+        notices.append("Images are normalised for the backbone, though INPUT.TRANSFORMS lacks normalize.")
     for key in chosen:
         if key not in options or values[key] == options[key].default:
             continue

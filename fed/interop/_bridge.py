@@ -1,6 +1,8 @@
 """Our engine as a trainer of Dassl's: its config and datasets in, our run out."""
 
 import json
+import logging
+import random
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,8 +23,11 @@ from fed._log import ending_cleanly
 from fed._method import Method
 from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
 from fed._yaml import Values, changed, flatten, names, nest, read_yaml
+from fed.data._subsets import by_label, few_shot
 from fed.interop._keys import DASSL_OPTIONS, NO_BEARING, refuse_unhonoured
 from fed.interop._wrapped import Federated, Host, WrappedMethod
+
+log = logging.getLogger(__name__)
 
 _OF_A_HOST_DATASET = ("SEED", "DATASET.NAME", "DATASET.NUM_SHOTS", "DATASET.SUBSAMPLE_CLASSES")
 _SCHEDULE = ("OPTIM.LR", "OPTIM.LR_SCHEDULER", "OPTIM.WARMUP_EPOCH", "OPTIM.WARMUP_TYPE", "OPTIM.WARMUP_CONS_LR")
@@ -75,17 +80,33 @@ class _Hosted:
         return dataset
 
     def _host_dataset(self, cfg: CfgNode) -> Any:
+        """Dassl leaves shots and class cuts to each dataset, and many of them read neither key."""
+        name, shots, classes = cfg.DATASET.NAME, cfg.DATASET.NUM_SHOTS, cfg.DATASET.SUBSAMPLE_CLASSES
+        dataset = self._built_by_host(cfg)
+        for fact in ("template", "title", "_test_only"):
+            if not hasattr(dataset, fact):
+                setattr(dataset, fact, getattr(dataset_class(name), fact))
+        if dataset._test_only:
+            return dataset
+        if classes != "all":
+            whole = self._built_by_host(changed(cfg, {"DATASET.SUBSAMPLE_CLASSES": "all"}))
+            if len(by_label(whole.train_x)) == len(by_label(dataset.train_x)):
+                raise UserError(f"{name} does not read DATASET.SUBSAMPLE_CLASSES; use PROTOCOL coop_base2new instead")
+        if 0 < shots < max(map(len, by_label(dataset.train_x).values())):
+            log.warning(f"{name} does not read DATASET.NUM_SHOTS, so fedprompt draws its {shots} shots.")
+            dataset._train_x = few_shot(dataset.train_x, shots, random.Random(cfg.SEED))
+        elif shots > 0 and self._host_cfg.SEED < 0:
+            log.warning(f"With no --seed above 0, {name}'s shots are not those that the checkout's own trainers get.")
+        return dataset
+
+    def _built_by_host(self, cfg: CfgNode) -> Any:
         # The host draws its shots from these generators, and saves them for the user's own baselines to train on.
         set_random_seed(cfg.SEED)
         asked = {key: value for key, value in flatten(cfg).items() if key in _OF_A_HOST_DATASET}
         try:
-            dataset = build_dataset(changed(self._host_cfg, asked))
+            return build_dataset(changed(self._host_cfg, asked))
         except FileNotFoundError as error:
             raise UserError(f"{cfg.DATASET.NAME} needs {error.filename}, which is missing; check --root") from error
-        for fact in ("template", "title", "_test_only"):
-            if not hasattr(dataset, fact):
-                setattr(dataset, fact, getattr(dataset_class(cfg.DATASET.NAME), fact))
-        return dataset
 
 
 def install() -> None:

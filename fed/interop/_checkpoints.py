@@ -46,6 +46,7 @@ class Checkpoint:
     tensors: Tensors
     epoch: int
     optimiser: Tensors  # as PARAMETER/SLOT
+    protocol: str  # which only our exports record
 
 
 def find(place: Path, epoch: int | None = None, prefer_best: bool = True) -> Path | None:
@@ -73,16 +74,17 @@ def read(file: Path, clip: Backbone) -> Checkpoint:
     tensors = {name: tensor for name, tensor in state.items() if name not in _OF_THE_TRAINING_CLASSES}
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise UserError(f"{file} holds NaN or infinite weights; give a checkpoint from before its training diverged")
-    epoch = stored.get("epoch")
-    return Checkpoint(tensors, epoch if isinstance(epoch, int) else 0, _slots(stored.get("optimizer"), list(tensors)))
+    epoch, slots = stored.get("epoch"), _slots(stored.get("optimizer"), list(tensors))
+    return Checkpoint(tensors, epoch if isinstance(epoch, int) else 0, slots, str(stored.get("protocol", "")))
 
 
-def write(folder: Path, tensors: Mapping[str, Tensor], epoch: int, backbone: str) -> Path:
+def write(folder: Path, tensors: Mapping[str, Tensor], epoch: int, backbone: str, protocol: str) -> Path:
     """Only tensors and plain values, so that any torch loads it."""
     content, file = io.BytesIO(), folder / f"{_NUMBERED}{epoch}"
     state = {name: tensor.clone() for name, tensor in tensors.items()}
     absent = dict.fromkeys(("optimizer", "scheduler", "val_result"))
-    torch.save({"state_dict": state, "epoch": epoch, **absent, "format": FORMAT, "backbone": backbone}, content)
+    ours = {"format": FORMAT, "backbone": backbone, "protocol": protocol}
+    torch.save({"state_dict": state, "epoch": epoch, **absent, **ours}, content)
     write_bytes(file, content.getvalue())
     return file
 

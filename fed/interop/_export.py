@@ -46,8 +46,13 @@ def export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         keys, by_model = _stock_keys(trainer, tensors, values, node), {_checkpoints.FOLDER: tensors}
     if destination.is_file() or any(_checkpoints.find(destination / model) for model in by_model):
         raise UserError(f"{destination} is a file, or holds a checkpoint already; name another folder")
+    origin = record["settings"]["backbone"], values["PROTOCOL"]
     for model, state in by_model.items():
-        print(f"Wrote {_checkpoints.write(destination / model, state, epoch, record['settings']['backbone'])}")
+        print(f"Wrote {_checkpoints.write(destination / model, state, epoch, *origin)}")
+    if values["PROTOCOL"] == "BRFL":
+        print(
+            "It was trained under BRFL, on some of its dataset's official test images, so a score on those is unfair."
+        )
     flags = shlex.join(["--trainer", trainer, "--eval-only", "--model-dir", str(destination.resolve())])
     print(f"To score it, add these to CoOp's train.py, with the same backbone:\n  {flags} --load-epoch {epoch} {keys}")
 

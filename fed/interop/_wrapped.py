@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from yacs.config import CfgNode
 
 from fed._errors import UserError, unknown
-from fed._method import Method, Scores, mode_of
+from fed._method import CHECKPOINT, Method, Scores, mode_of
 from fed._progress import progress
 from fed._seeding import generator, seeded_torch
 from fed._storage import Tensors
+from fed._tracking import Tracker
 from fed._yaml import Values, changed
 from fed.clip._backbone import Backbone
 from fed.clip._batch import Batch
@@ -27,6 +28,7 @@ from fed.clip._text import Prompt
 from fed.data._streams import Example
 from fed.evaluation._federation import ClientData, Federation
 from fed.evaluation._scoring import Row, TestedClient
+from fed.federation._loop import Round, rounds_done
 from fed.federation._messages import Message
 from fed.federation._model import Model
 from fed.federation._trainer import Classes, Trainer
@@ -176,6 +178,11 @@ class WrappedMethod(Method):
     @property
     def reads_training_features(self) -> bool:
         return False
+
+    def train(self, tracker: Tracker) -> list[Round]:
+        if 0 < (done := rounds_done(self._folder / CHECKPOINT)) < self.rounds:
+            self.trainer.notes.append(f"resumed after round {done}, so any state of its that is no tensor began anew.")
+        return super().train(tracker)
 
     def score_held_out(self, row: Row) -> Scores:
         self._model.has_personal_parameters = any(client.personal for client in self._clients.values())

@@ -30,10 +30,12 @@ def test_a_run_on_base_classes_is_scored_on_new_ones_as_in_coops_scripts(train, 
     assert "pass that too" in refusal(train, "other", "--load-epoch", 3)
 
 
-def test_a_model_that_lives_on_its_clients_is_not_scored_on_other_data(train, tmp_path, refusal):
-    train("base", *BASE, trainer="FedOTP")
+@pytest.mark.parametrize("trainer", ["FedOTP", "FedCSAP"])  # a parameter, and a buffer
+def test_a_model_that_lives_on_its_clients_is_not_scored_on_other_data(train, tmp_path, refusal, trainer):
+    alone = ["TRAINER.ROWS", trainer]
+    train("base", *BASE, *alone, trainer=trainer)
     assert "to themselves" in refusal(
-        train, "new", *NEW, "--eval-only", "--model-dir", tmp_path / "base", trainer="FedOTP"
+        train, "new", *NEW, *alone, "--eval-only", "--model-dir", tmp_path / "base", trainer=trainer
     )
 
 
@@ -111,3 +113,29 @@ def test_a_length_that_the_user_sets_is_not_overruled_by_a_presets_words():
 
 def test_dassls_default_schedule_and_warm_up():
     assert rates(0.3, 5, "single_step", 3, 0.5, "linear") == pytest.approx([1e-5, 0.1, 0.2, 0.3, 0.3])
+
+
+def test_a_folder_of_coops_runs_is_no_run_folder_of_ours(train, tmp_path, refusal):
+    train("first", trainer="CoOp")
+    (baseline := tmp_path / "eurosat/CoOp/vit_b16_16shots").mkdir(parents=True)
+    assert "holds a CoOp" in refusal(train, "eurosat", "--eval-only", "--model-dir", tmp_path / "first", trainer="CoOp")
+    assert baseline.is_dir()
+
+
+def test_weights_from_brfl_are_marked_wherever_they_go(train, tmp_path, capsys):
+    train("brfl", trainer="PromptFL")
+    main(["export", str(tmp_path / "brfl"), str(tmp_path / "export"), "--format", "coop"])
+    assert "trained under BRFL" in capsys.readouterr().out
+    for source in ("brfl", "export"):
+        results = train(
+            f"from {source}", *OFFICIAL, "--eval-only", "--model-dir", tmp_path / source, trainer="PromptFL"
+        )
+        assert any("may have seen the test images" in note for note in results["notes"])
+
+
+def test_per_class_contexts_are_not_scored_on_other_classes(train, tmp_path, refusal):
+    keys = ["TRAINER.COOP.CSC", True]
+    train("base", *BASE, *keys, trainer="CoOp")
+    keys += ["--eval-only", "--model-dir", tmp_path / "base"]
+    train("again", *BASE, *keys, "OPTIM.LR", 0.5, trainer="CoOp")
+    assert "each of other classes" in refusal(train, "new", *NEW, *keys, trainer="CoOp")

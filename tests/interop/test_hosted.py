@@ -114,3 +114,10 @@ def build_trainer(cfg, build=build_trainer):
 def test_a_key_that_we_do_not_honour_is_refused(coop, tmp_path):
     refusal = coop.train(tmp_path / "run", "COTE", "OPTIM.SGD_NESTEROV", True, status=2)
     assert refusal.endswith("does not honour OPTIM.SGD_NESTEROV; leave it at False")
+
+
+def test_a_dataset_that_reads_no_shots_or_class_cut_is_not_taken_to(coop, tmp_path):
+    assert "fedprompt draws its 2 shots" in coop.train(tmp_path / "run", "PromptFL", *SMALL, "DATASET.NUM_SHOTS", 2)
+    assert sum(results_of(tmp_path / "run")["training_images"].values()) == 2 * 6
+    refusal = coop.train(tmp_path / "new", "PromptFL", "DATASET.SUBSAMPLE_CLASSES", "new", status=2)
+    assert "does not read DATASET.SUBSAMPLE_CLASSES" in refusal

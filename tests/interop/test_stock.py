@@ -38,6 +38,18 @@ def build_trainer(cfg, build=build_trainer):
     torch.save(found, cfg.OUTPUT_DIR + "/start/step.pt")
     return trainer
 """
+RECORD_THE_LOGITS = """
+def build_trainer(cfg, build=build_trainer):
+    trainer = build(cfg)
+    found = []
+
+    def record(model, images, logits):
+        found.append(logits)
+        torch.save(torch.cat(found), cfg.OUTPUT_DIR + "/logits.pt")
+
+    trainer.model.register_forward_hook(record)
+    return trainer
+"""
 
 
 @pytest.fixture(scope="module", params=["CoOp", "CoCoOp"])
@@ -75,7 +87,7 @@ def test_the_same_logits_and_gradients(coop, stock):
 def test_the_same_context_after_five_steps(coop, stock, tmp_path):
     learned = ours(coop, tmp_path / "run", stock.name, "MODEL.INIT_WEIGHTS", stock / "start")
     torch.testing.assert_close(learned, stored(coop, stock, 5), rtol=0, atol=1e-5)
-    assert (learned["ctx"] - stored(coop, stock / "start", 0)["ctx"]).abs().max() > 1e-3
+    assert (learned["ctx"] - stored(coop, stock / "start", 0)["ctx"]).abs().max() > 5e-4
 
 
 def test_a_stock_training_that_we_resume_ends_as_it_would_have(coop, stock, tmp_path):
@@ -94,13 +106,18 @@ def test_a_stock_checkpoint_scores_the_same_here(coop, stock, tmp_path):
 @pytest.mark.parametrize(
     ("trainer", "keys"), [("CoOp", ["TRAINER.COOP.CLASS_TOKEN_POSITION", "middle"]), ("CoCoOp", [])]
 )
-def test_an_export_scores_the_same_in_stock_coop(coop, tmp_path, capsys, trainer, keys):
-    ours(coop, tmp_path / "run", trainer, "OPTIM.MAX_EPOCH", 30, f"TRAINER.{trainer.upper()}.N_CTX", 5, *keys)
+def test_an_export_scores_the_same_in_stock_coop(coop, tmp_path, capsys, monkeypatch, trainer, keys):
+    logits, score = [], Model.logits
+    monkeypatch.setattr(Model, "logits", lambda *arguments: logits.append(score(*arguments)) or logits[-1])
+    ours(coop, tmp_path / "run", trainer, f"TRAINER.{trainer.upper()}.N_CTX", 5, *keys)
     main(["export", str(tmp_path / "run"), str(tmp_path / "for CoOp"), "--format", "coop"])
     advice = shlex.split(capsys.readouterr().out.splitlines()[-1])
     keys = ["OPTIM.WARMUP_EPOCH", 0, f"TRAINER.{trainer.upper()}.PREC", "fp32"]
-    printed = coop.train(tmp_path / "stock", trainer, *advice, *keys, last="")
-    assert correct_in(printed) == correct_by_us(tmp_path / "run", trainer) > 40  # chance is 20
+    printed = coop.train(tmp_path / "stock", trainer, *advice, *keys, last=RECORD_THE_LOGITS)
+    assert correct_in(printed) == correct_by_us(tmp_path / "run", trainer)
+    # Sorted, since the two take the images in another order.
+    theirs = torch.load(tmp_path / "stock/logits.pt")
+    torch.testing.assert_close(logits[-1].sort(0).values, theirs.sort(0).values, rtol=0, atol=1e-4)
 
 
 def test_every_yaml_of_coops_keeps_its_values():

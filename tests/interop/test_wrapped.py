@@ -68,15 +68,18 @@ def assert_one_client_equals_stock(checkout, tmp_path, trainer, model, keys, con
 
 
 @needs_coop
-@pytest.mark.parametrize("trainer", ["CoOp", "CoCoOp"])
-def test_one_client_equals_the_stock_trainer(coop, tmp_path, trainer):
-    assert_one_client_equals_stock(coop, tmp_path, trainer, "prompt_learner", FP32, "CoOp/vit_b16")
+@pytest.mark.parametrize(("trainer", "keys"), [("CoOp", []), ("CoCoOp", FP32)], ids=["CoOp in fp16", "CoCoOp"])
+def test_one_client_equals_the_stock_trainer(coop, tmp_path, trainer, keys):
+    assert_one_client_equals_stock(coop, tmp_path, trainer, "prompt_learner", keys, "CoOp/vit_b16")
 
 
 @needs_maple
 def test_maples_fork_uploads_only_its_prompts(tmp_path):
     maple = Checkout(MAPLE, tmp_path, text_width=512, image_width=768)  # which the fork takes for granted
-    keys, config = ["TRAINER.MAPLE.PROMPT_DEPTH", 2], "MaPLe/vit_b16_c2_ep5_batch4_2ctx"
+    # Half precision at that width takes many minutes on some CPUs, and the fork halves one layer whatever PREC says.
+    with (maple.folder / "mine.py").open("a") as mine:
+        mine.write("import torch; torch.nn.Linear.half = lambda layer: layer")
+    keys, config = ["TRAINER.MAPLE.PROMPT_DEPTH", 2, "TRAINER.MAPLE.PREC", "fp32"], "MaPLe/vit_b16_c2_ep5_batch4_2ctx"
     shared = assert_one_client_equals_stock(maple, tmp_path, "MaPLe", "MultiModalPromptLearner", keys, config)
     assert sum(tensor.numel() for tensor in shared.values()) == 2 * (2 * 512 + 513 * 768)
     keys += ["FED.TRAINER", "MaPLe", "FED.NUM_CLIENTS", 3, "FED.ROUNDS", 2, "FED.PARTITION", "pathological"]
@@ -122,6 +125,7 @@ def test_each_client_has_its_own_instance_and_a_killed_run_resumes(coop, tmp_pat
     assert dying.returncode == 9
     assert "Found 2 of 3 rounds" in coop.train(tmp_path / "runs/seed1", "Federated", *keys, last=OWN_TRAINERS)
     assert_same_run(tmp_path / "unbroken", tmp_path / "runs/seed1")
+    assert any("resumed after round 2" in note for note in results_of(tmp_path / "runs/seed1")["notes"])
     accuracy = results_of(tmp_path / "unbroken")["methods"]["Dassl Counting"]["accuracy"]
     assert f"* accuracy: {accuracy:.2f}% +-" in coop.python("parse_test_res.py", tmp_path / "runs")
 
@@ -135,6 +139,9 @@ def test_base_to_new_and_its_export(coop, tmp_path, capsys):
     coop.train(tmp_path / "run", "Federated", *keys, "TRAINER.ROWS", "Federated,ZeroshotCLIP")
     results = results_of(tmp_path / "run")
     assert (results["headline"], list(results["methods"])) == ("Dassl CoCoOp", ["Dassl CoCoOp", "ZeroshotCLIP"])
+
+    loading = ["--eval-only", "--model-dir", tmp_path / "run", *keys, "TRAINER.COCOOP.CTX_INIT", "a " * 15 + "a"]
+    assert "holds another model" in coop.train(tmp_path / "other", "Federated", *loading, status=2)
 
     main(["export", str(tmp_path / "run"), str(tmp_path / "export"), "--format", "coop"])
     assert shlex.split(capsys.readouterr().out.splitlines()[-1])[:2] == ["--trainer", "CoCoOp"]
