@@ -25,6 +25,7 @@ from fed._unread import unread
 from fed._yaml import changed, flatten
 from fed.clip._backbone import Backbone, load_backbone
 from fed.clip._features import ImageFeatures
+from fed.clip._precision import slow_precision
 from fed.clip._weights import openai_model
 from fed.data._dataset import DatasetBase
 from fed.evaluation._federation import Federation
@@ -65,7 +66,7 @@ class Experiment:
             targets = load_datasets(changed(cfg, _WHOLE), cfg.DATASET.TARGETS, loader)
             first = next(iter(datasets.values()))
             backbone = cfg.MODEL.BACKBONE.NAME or getattr(first, "default_backbone", DatasetBase.default_backbone)
-            self._clip = clip = load_backbone(backbone, cfg.USE_CUDA)
+            self._clip = clip = load_backbone(backbone, cfg.USE_CUDA, cfg.MODEL.PRECISION, cfg.DATALOADER.MEMORY_GB)
             self._notices = notices(dassl_values(chosen), clip.image._size, clip._preprocessing)
             centralised = all(mode_of(cfg, name) == "centralised" for name in trainer_names(cfg))
             self._federation = federation = make_federation(cfg, datasets, targets, centralised)
@@ -73,7 +74,7 @@ class Experiment:
             self._methods = [make_method(cfg, name, clip, self._features, federation) for name in trainer_names(cfg)]
             _check_rows(self._methods)
         self._trained_on, self._datasets = datasets, datasets | targets
-        self._notices += unread(cfg, chosen, self._methods)
+        self._notices += unread(cfg, chosen, self._methods) + slow_precision(cfg.MODEL.PRECISION, clip.device)
         self._titles = {"dataset": "+".join(datasets), "backbone": _short(backbone)}
         self._openai_model = openai_model(backbone)
 

@@ -4,6 +4,7 @@ from fed._errors import UserError
 from fed._options import Option
 from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
 from fed._yaml import Values
+from fed.clip._precision import PRECISIONS
 from fed.data._dataset import DatasetBase
 from fed.data._partitions import PARTITIONS
 from fed.federation._trainer import Trainer
@@ -23,6 +24,7 @@ _ENGINE = {
     "DATASET.TEMPLATE": Option(""),
     "DATALOADER.NUM_WORKERS": Option(4, at_least=0),
     "DATALOADER.CHUNK": Option(0, at_least=0),
+    "DATALOADER.MEMORY_GB": Option(0.0, at_least=0),
     "DATALOADER.PATCH_CACHE_GB": Option(-1.0, at_least=0),
     "DATALOADER.TRAIN_X.BATCH_SIZE": Option(32, at_least=1),
     "DATALOADER.TRAIN_X.DROP_LAST": Option(True),
@@ -30,6 +32,7 @@ _ENGINE = {
     "INPUT.RRCROP_SCALE": Option((0.08, 1.0)),
     "MODEL.BACKBONE.NAME": Option(""),
     "MODEL.INIT_WEIGHTS": Option(""),
+    "MODEL.PRECISION": Option("fp32", choices=tuple(PRECISIONS)),
     "OPTIM.NAME": Option("sgd", choices=("sgd", "adam", "adamw")),
     "OPTIM.LR": Option(0.002, at_least=0),
     "OPTIM.MOMENTUM": Option(0.9, at_least=0),
@@ -80,6 +83,7 @@ OPERATIONAL = (
     "DATASET.ROOT",
     "DATALOADER.NUM_WORKERS",
     "DATALOADER.CHUNK",
+    "DATALOADER.MEMORY_GB",
     "DATALOADER.PATCH_CACHE_GB",
     "FED.VALIDATE_EVERY",
     "FED.CHECKPOINT_SECONDS",

@@ -22,8 +22,9 @@ from fed.evaluation._federation import ClientData, Federation
 from fed.evaluation._protocols import CLIENTS_WITH_OWN_CLASSES
 from fed.evaluation._scoring import Evaluator, Row, Score, TestedClient, score_held_out
 from fed.federation._client import Client, Common
+from fed.federation._in_process import InProcess
 from fed.federation._loop import Round, Schedule, rounds_done, run_rounds
-from fed.federation._messages import InProcess, Message
+from fed.federation._messages import Message
 from fed.federation._model import Model
 from fed.federation._optimisation import Optimisation, rates
 from fed.federation._server import FedAvg

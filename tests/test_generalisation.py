@@ -112,7 +112,7 @@ def test_state_on_disk_gives_the_same_run_and_resumes(run, tmp_path, monkeypatch
     fit, held = Client.fit, []
 
     def stop_in_round_four(client, message):
-        reply = fit(client, message)
+        reply = yield from fit(client, message)
         held.append(client._state._held)
         if message.values["round"] == 4:
             raise KeyboardInterrupt

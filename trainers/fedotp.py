@@ -9,6 +9,8 @@ from ._common import class_texts, initial_context
 
 __all__ = ["FedOTP"]
 
+_SHARE_THAT_LEAVES = 0.3
+
 
 @TRAINER_REGISTRY.register()
 class FedOTP(Trainer):
@@ -17,6 +19,7 @@ class FedOTP(Trainer):
     personal = ("local_ctx",)
     needs = ("patches",)
     _all_start = True
+    _reads_class_features = True
     defaults = {
         "N_CTX": Option(16, at_least=1),
         "GAMMA": Option(0.8, above=0, at_most=1),
@@ -29,10 +32,12 @@ class FedOTP(Trainer):
     def build(self) -> None:
         self.ctx, self.local_ctx = (initial_context(self.clip, self.options.N_CTX) for _ in range(2))
 
+    def _learned_prompt(self, classes: Classes) -> Prompt:
+        return Prompt(torch.stack([self.ctx, self.local_ctx]), class_texts(classes))
+
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
         options = self.options
-        texts = self.clip.text.encode(Prompt(torch.stack([self.ctx, self.local_ctx]), class_texts(classes)))
-        similarity = torch.einsum("bpe,nce->bcnp", batch.patches, texts)
+        similarity = torch.einsum("bpe,nce->bcnp", batch.patches, self._class_features(classes))
         mass = None if options.BALANCED else options.GAMMA
         plan = _transport(similarity.detach(), options.EPS, mass, options.THRESH, options.MAX_ITER)
         return self.clip.logit_scale * (plan * similarity).sum((-2, -1))
@@ -50,12 +55,14 @@ def _transport(similarity: Tensor, eps: float, mass: float | None, threshold: fl
     plan, v = torch.empty_like(kernel), kernel.new_ones(len(kernel), prompts, 1)
     moving = torch.arange(len(kernel), device=kernel.device)
     for remaining in reversed(range(iterations)):
-        u = (a / (v * kernel).sum(1, keepdim=True)).clamp(max=torch.inf if mass is None else 1)
-        v, before = b / (u * kernel).sum(2, keepdim=True), v
-        done = ((v - before).abs().mean((1, 2)) < threshold) | (remaining == 0)
-        if done.any():  # most settle long before the slowest
-            plan[moving[done]] = v[done] * kernel[done] * u[done]
-            moving, kernel, v = moving[~done], kernel[~done], v[~done]
-        if not len(moving):
-            break
-    return plan.to(similarity.dtype).view(similarity.shape)
+        u = (a / (v.mT @ kernel)).clamp(max=torch.inf if mass is None else 1)
+        after = b / (kernel @ u.mT)
+        done = (after - v).abs().mean((1, 2)) < threshold
+        v = torch.where(done[:, None, None], v, after)  # one that is done repeats its last step
+        # Most settle long before the slowest. On a CPU they leave; to count them on a GPU would be to wait for it.
+        if remaining and kernel.is_cpu and done.sum() > _SHARE_THAT_LEAVES * len(done):
+            plan[moving[done]] = after[done] * kernel[done] * u[done]
+            moving, kernel, u, v, after = (part[~done] for part in (moving, kernel, u, v, after))
+            if not len(moving):
+                break
+    return plan.index_copy_(0, moving, after * kernel * u).to(similarity.dtype).view(similarity.shape)

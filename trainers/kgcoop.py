@@ -15,10 +15,11 @@ __all__ = ["FedKgCoOp", "KgCoOp"]
 class KgCoOp(CoOp):
     """CoOp, held near the text features of the dataset's hand-written prompt."""
 
+    _reads_class_features = True
     defaults = {"N_CTX": Option(4, at_least=1), "W": Option(8.0, at_least=0)}
 
     def loss(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
-        learned = self.clip.text.encode(self.prompt(classes))
+        learned = self._class_features(classes)
         hand_written = self.clip.text.frozen(classes.template, classes.names)
         drift = 1 - (learned * hand_written).sum(-1).mean()
         logits = self.clip.logit_scale * batch.features @ learned.T

@@ -26,6 +26,7 @@ class pFedMoAP(Trainer):
     experts: Tensor
     expert_count: Tensor
     personal = ("gate",)
+    _reads_class_features = True
     defaults = {
         "N_CTX": Option(16, at_least=1),
         "EXPERTS": Option(10, at_least=2),  # the client's own prompt is one of them
@@ -46,23 +47,26 @@ class pFedMoAP(Trainer):
         self.gate = _Gate(width, options.GATE_HEADS)
         self.register_buffer("experts", torch.zeros(options.EXPERTS - 1, *self.ctx.shape))
         self.register_buffer("expert_count", torch.tensor(0))
-        self._expert_texts: dict[Classes, Tensor] = {}
+        self._expert_texts: dict[Classes, Tensor | None] = {}
         self.register_load_state_dict_post_hook(lambda trainer, _: trainer._expert_texts.clear())
 
+    def _learned_prompt(self, classes: Classes) -> Prompt:
+        return Prompt(self.ctx, class_texts(classes))
+
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
-        own = self.clip.text.encode(Prompt(self.ctx, class_texts(classes)))
+        own, others = self._class_features(classes), self._frozen_experts(classes)
         local = batch.features @ own.T
-        if not self.expert_count:
+        if others is None:
             return self.clip.logit_scale * local
         images = batch.features[:, :: self._stride]
-        mixed = self.gate(images, torch.cat([own[None], self._frozen_experts(classes)])[..., :: self._stride])
+        mixed = self.gate(images, torch.cat([own[None], others])[..., :: self._stride])
         return self.clip.logit_scale * ((images[:, None] * mixed).sum(-1) + self.options.LAMBDA * local)
 
-    def _frozen_experts(self, classes: Classes) -> Tensor:
+    def _frozen_experts(self, classes: Classes) -> Tensor | None:
         """Computed once for each download."""
         if classes not in self._expert_texts:
-            contexts = self.experts[: int(self.expert_count)]
-            self._expert_texts[classes] = self.clip.text.encode(Prompt(contexts, class_texts(classes)))
+            prompt = Prompt(self.experts[: int(self.expert_count)], class_texts(classes))
+            self._expert_texts[classes] = self.clip.text.encode(prompt) if len(prompt.context) else None
         return self._expert_texts[classes]
 
     def _own_rates(self) -> dict[str, float]:

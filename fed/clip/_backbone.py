@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fed._seeding import digest
 from fed.clip._image import ImageEncoder
+from fed.clip._memory import Budget
+from fed.clip._precision import PRECISIONS
 from fed.clip._text import Prompt, TextEncoder
 from fed.clip._weights import load_model
 
@@ -17,13 +19,22 @@ from fed.clip._weights import load_model
 class Backbone:
     """Not a torch module, so that a trainer holding one saves, uploads and trains none of it."""
 
-    def __init__(self, model: Any, tokenizer: Any, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        device: torch.device | str = "cpu",
+        *,
+        precision: str = "fp32",
+        memory_gb: float = 0,
+    ) -> None:
         self.device = torch.device(device)
+        self._precision, self._budget = precision, Budget(self.device, memory_gb)
         self._model = model.eval().requires_grad_(False).to(self.device)
         self._preprocessing = dict(model.visual.preprocess_cfg)
         self._preprocess = image_transform_v2(PreprocessCfg(**self._preprocessing), is_train=False)
-        self.text = TextEncoder(self._model, tokenizer)
-        self.image = ImageEncoder(self._model)
+        self.text = TextEncoder(self._model, tokenizer, PRECISIONS[precision], self._budget)
+        self.image = ImageEncoder(self._model, PRECISIONS[precision], self._budget)
         self.logit_scale: Tensor = self._model.logit_scale.exp()
 
     def logits(self, features: Tensor, prompt: Prompt) -> Tensor:
@@ -52,5 +63,6 @@ class Backbone:
         return digest(weights.hexdigest(), structure, activations, self._preprocessing)
 
 
-def load_backbone(name: str, use_cuda: bool = True) -> Backbone:
-    return Backbone(*load_model(name), "cuda" if use_cuda and torch.cuda.is_available() else "cpu")
+def load_backbone(name: str, use_cuda: bool = True, precision: str = "fp32", memory_gb: float = 0) -> Backbone:
+    device = "cuda" if use_cuda and torch.cuda.is_available() else "cpu"
+    return Backbone(*load_model(name), device, precision=precision, memory_gb=memory_gb)

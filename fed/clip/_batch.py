@@ -16,7 +16,8 @@ class Batch:
     @classmethod
     def of(cls, **parts: Tensor) -> "Batch":
         """From tensors at hand, as in `Batch.of(features=x)`."""
-        return cls(lambda part, rows: parts[part][rows], torch.arange(len(next(iter(parts.values())))))
+        first = next(iter(parts.values()))
+        return cls(lambda part, rows: parts[part][rows], torch.arange(len(first), device=first.device))
 
     def __len__(self) -> int:
         return len(self._rows)

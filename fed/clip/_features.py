@@ -1,65 +1,63 @@
 """Image features: each is computed once, and then read from the cache by every method, round and seed."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from copy import copy
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
+from tqdm import tqdm
 
 from fed._progress import progress
 from fed.clip._backbone import Backbone
 from fed.clip._batch import Batch
+from fed.clip._pixels import Encodable, Feed
 from fed.clip._store import Store
 
 log = logging.getLogger(__name__)
 
 _SHARD_ROWS = 512
 _SHARE_OF_FREE_DISK = 0.8
-_BATCH = {"cpu": 16, "cuda": 256}  # on a CPU, larger batches fall out of its caches and run slower
-
-
-class Encodable(Protocol):
-    @property
-    def key(self) -> str:
-        """Differs whenever the pixels would."""
-
-    def render(self, size: tuple[int, int]) -> Image.Image:
-        """The image, for a backbone that takes this height and width."""
+_SHARE_OF_BUDGET_FOR_PATCHES = 0.5
 
 
 class ImageFeatures:
     def __init__(self, clip: Backbone, cache: Path, workers: int = 1, seed: int = 0) -> None:
         self._clip, self._cache = clip, cache
-        self._stores = {part: Store(cache / part / clip._identity) for part in ("features", "blocks", "patches")}
+        backbone = clip._identity + ("" if clip._precision == "fp32" else f"-{clip._precision}")
+        self._stores = {part: Store(cache / part / backbone) for part in ("features", "blocks", "patches")}
         # Views outnumber all else, and only runs with this seed need their keys in memory.
-        self._stores["views"] = Store(cache / "views" / clip._identity / f"seed{seed}")
-        self._workers = max(workers, 1)
+        self._stores["views"] = Store(cache / "views" / backbone / f"seed{seed}")
+        self._feed = self._trainers_feed = Feed(clip, workers)
         self.computed = 0
-        self._preprocess_pixels = clip._preprocess
+        self._bytes_of_patches = math.inf
 
     def with_pixels_by(self, preprocess: Callable[[Image.Image], Tensor]) -> "ImageFeatures":
         """For a trainer with a model of its own, which takes its pixels in its own way. Features stay as they are."""
         other = copy(self)
-        other._preprocess_pixels = preprocess
+        other._trainers_feed = Feed(self._clip, self._feed.workers, preprocess)
         return other
 
     def __call__(self, images: Sequence[Encodable], part: str = "features") -> Tensor:
         """Unit features, or the part named, on the backbone's device."""
         if part not in self._stores:
             return _finished(part, torch.cat([one[part] for one in self._encode(images, [part])]))
+        return _finished(part, self._stored(images, part))
+
+    def _stored(self, images: Sequence[Encodable], part: str) -> Tensor:
         keys = [image.key for image in images]
         rows: dict[str, Tensor] = {}
         while wanted := [image for image, key in zip(images, keys, strict=True) if key not in rows]:
             self.prepare(wanted, [part])
             rows |= self._stores[part].get(image.key for image in wanted)  # falls short only after damage
-        return _finished(part, torch.stack([rows[key] for key in keys]).to(self._clip.device))
+        return torch.stack([rows[key] for key in keys]).to(self._clip.device)
 
     def batch(self, images: Sequence[Encodable], needs: Collection[str] = (), cached: bool = True) -> Batch:
         """It holds on to the features that it has read. Random augmentations are not `cached`: none comes twice."""
@@ -67,9 +65,15 @@ class ImageFeatures:
 
         def fetch(part: str, rows: Tensor) -> Tensor:
             if part == "pixels":
-                return self._pixels([images[row] for row in rows.tolist()], self._preprocess_pixels)
-            if part == "patches" and cached:  # too large to hold on to
-                return self([images[row] for row in rows.tolist()], part)
+                return self._trainers_feed.whole([images[row] for row in rows.tolist()])
+            if part == "patches" and cached:
+                room = _SHARE_OF_BUDGET_FOR_PATCHES * self._clip._budget.bytes
+                if self._bytes_of_patches > room or part not in self._stores:
+                    held.pop(part, None)
+                    return self([images[row] for row in rows.tolist()], part)
+                if part not in held:
+                    held[part] = self._stored(images, part)  # still in half precision
+                return _finished(part, held[part][rows])
             if part not in held and cached:
                 held[part] = self(images, part)
             elif part not in held:
@@ -77,10 +81,13 @@ class ImageFeatures:
                 held.update({name: _finished(name, torch.cat([one[name] for one in passes])) for name in passes[0]})
             return held[part][rows]
 
-        return Batch(fetch, torch.arange(len(images)))
+        return Batch(fetch, torch.arange(len(images), device=self._clip.device))
 
     def budget_patches(self, images: Sequence[Encodable], allowed_gb: float = -1) -> None:
         """Say what caching these images' patch tokens takes. If that is too much, they bypass the cache."""
+        if not images:
+            return
+        self._bytes_of_patches = len({image.key for image in images}) * self._clip.image._patch_bytes
         missing = len(self._stores["patches"].missing(image.key for image in images))
         if not missing:
             return
@@ -114,28 +121,23 @@ class ImageFeatures:
                 # A run beside this one may have got there first.
                 missing = {key for store in stores for key in store.missing(planned)}
                 shard = [key for key in planned if key in missing]
-                bar.update(len(planned) - len(shard))
-                passes = []
-                for one in self._encode([by_key[key] for key in shard], parts):
-                    passes.append({part: rows.cpu() for part, rows in one.items()})
-                    bar.update(len(one["features"]))
+                passes = self._clip._budget.retrying(partial(self._passes, [by_key[key] for key in shard], parts, bar))
                 for part in passes[0] if passes else ():
-                    self._stores["views" if "views" in parts else part].put(
-                        shard, torch.cat([one[part] for one in passes])
-                    )
+                    rows = torch.cat([one[part] for one in passes]).cpu()
+                    self._stores["views" if "views" in parts else part].put(shard, rows)
+                bar.update(first + len(planned) - bar.n)
+
+    def _passes(self, images: Sequence[Encodable], parts: Collection[str], bar: "tqdm[Any]") -> list[dict[str, Tensor]]:
+        passes = []
+        for one in self._encode(images, parts):
+            passes.append(one)
+            bar.update(len(one["features"]))
+        return passes
 
     def _encode(self, images: Sequence[Encodable], parts: Collection[str]) -> Iterator[dict[str, Tensor]]:
-        size = _BATCH[self._clip.device.type]
-        for first in range(0, len(images), size):
-            pixels = self._pixels(images[first : first + size], self._clip._preprocess)
+        for pixels in self._feed.batches(images, self._clip.image._at_once()):
             self.computed += len(pixels)
             yield self._clip.image._frozen(pixels, parts)
-
-    def _pixels(self, images: Sequence[Encodable], preprocess: Callable[[Image.Image], Tensor]) -> Tensor:
-        clip = self._clip
-        with ThreadPoolExecutor(self._workers) as pool:
-            pixels = pool.map(lambda image: preprocess(image.render(clip.image._size)), images)
-            return torch.stack(list(pixels)).to(clip.device)
 
 
 def _finished(part: str, rows: Tensor) -> Tensor:

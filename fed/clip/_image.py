@@ -1,5 +1,6 @@
 """The image tower: its final feature, the means of its blocks, its patch tokens, and visual prompts."""
 
+import math
 from collections.abc import Collection
 from contextlib import ExitStack
 from functools import cached_property, partial
@@ -12,59 +13,117 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fed._errors import UserError
+from fed._storage import Tensors
+from fed.clip._blocks import Block, is_standard
+from fed.clip._memory import Budget
+from fed.clip._precision import run_tower
 
 _RESNET_STAGES = 4  # without the stem
+_CPU_IMAGES, _GPU_IMAGES = 16, 256  # in one pass; on a CPU, more fall out of its caches and run slower
+_BYTES_OF_A_TOKEN = 64  # in one block, for each unit of width
+_BYTES_OF_A_PIXEL = 400  # in a tower that is no ViT
 
 
 class ImageEncoder:
-    def __init__(self, model: Any) -> None:
-        self._model, self._tower = model, model.visual
+    def __init__(self, model: Any, dtype: torch.dtype, budget: Budget) -> None:
+        self._model, self._tower, self._budget = model, model.visual, budget
+        self._device = model.logit_scale.device
+        self._run = partial(run_tower, dtype, self._device)
         size = self._tower.preprocess_cfg["size"]
         self._size: tuple[int, int] = (size, size) if isinstance(size, int) else tuple(size)
+        is_clips_own = _reads_its_class_token(self._tower)  # any other tower runs as open_clip has it
+        self._blocks = [Block(block, dtype) for block in self._tower.transformer.resblocks] if is_clips_own else []
 
     @cached_property
     def block_widths(self) -> tuple[int, ...]:
         """Of each block of a transformer, or each stage of a convolutional tower."""
+        if self._blocks:
+            return (self._tower.transformer.width,) * len(self._blocks)
         return tuple(block.shape[1] for block in self._with_blocks(self._blank())[1])
 
     @cached_property
+    def _patch_shape(self) -> torch.Size:
+        return self._frozen(self._blank(), ["patches"])["patches"].shape[1:]
+
+    @property
     def _patch_bytes(self) -> int:
-        return self._frozen(self._blank(), ["patches"])["patches"].nbytes
+        return self._patch_shape.numel() * torch.half.itemsize
 
     def encode(self, pixels: Tensor, prompts: Tensor | None = None) -> Tensor:
         """Unit features, [N, E]. Gradients flow to the visual `prompts`, [J, M, width].
 
         The first M tokens follow the patches, and those of each later row replace them before the next block.
         """
-        with ExitStack() as hooks:
-            if prompts is not None:
-                if not isinstance(self._tower, VisionTransformer):
-                    raise UserError("visual prompts need a ViT; set MODEL.BACKBONE.NAME to one, such as ViT-B/16")
-                transformer, length = self._tower.transformer, prompts.shape[1]
-                hooks.enter_context(self._tower.ln_pre.register_forward_pre_hook(partial(_append, prompts[0], 0)))
-                for block, prompt in zip(transformer.resblocks[1 : len(prompts)], prompts[1:], strict=True):
-                    hooks.enter_context(block.register_forward_pre_hook(partial(_append, prompt, length)))
-                # A tower that pools its patches must not take the prompts for some.
-                hooks.enter_context(transformer.register_forward_hook(lambda _, __, tokens: tokens[:, :-length]))
-            return F.normalize(self._model.encode_image(pixels), dim=-1)
+        if prompts is not None:
+            if not isinstance(self._tower, VisionTransformer):
+                raise UserError("visual prompts need a ViT; set MODEL.BACKBONE.NAME to one, such as ViT-B/16")
+            if len(prompts) > (depth := len(self._tower.transformer.resblocks)):
+                raise ValueError(f"a tower of {depth} blocks takes {depth} rows of visual prompts at most")
+        return F.normalize(self._run(self._quickly if self._blocks else self._plainly, pixels, prompts), dim=-1)
 
-    def _frozen(self, pixels: Tensor, parts: Collection[str] = ()) -> dict[str, Tensor]:
+    def _at_once(self, with_gradient: bool = False) -> int:
+        """How many images to put in a pass."""
+        each = _BYTES_OF_A_PIXEL * math.prod(self._size)
+        if isinstance(self._tower, VisionTransformer):
+            each = _BYTES_OF_A_TOKEN * self._tower.positional_embedding.numel()
+        each *= len(self.block_widths) if with_gradient else 1
+        return self._budget.count(each, _CPU_IMAGES if self._device.type == "cpu" else _GPU_IMAGES)
+
+    @torch.no_grad()
+    def _frozen(self, pixels: Tensor, parts: Collection[str] = ()) -> Tensors:
         """The features and these other parts, as the cache holds them, from one pass."""
-        found: dict[str, Tensor] = {}
+        others = {part: torch.empty(0) for part in ("blocks", "patches") if part in parts}
+        found = {"features": self._run(partial(self._quickly if self._blocks else self._plainly, parts=others), pixels)}
+        if "blocks" in others:
+            found["blocks"] = others["blocks"].float()
+        if "patches" in others:
+            found["patches"] = F.normalize(others["patches"].float(), dim=-1).half()  # by far the largest part
+        return found
+
+    def _quickly(self, pixels: Tensor, prompts: Tensor | None = None, parts: Tensors | None = None) -> Tensor:
+        """The features. Any `parts` are filled in; without them, the last block computes the class token alone."""
+        tower, parts, means = self._tower, parts or {}, []
+        x = tower.conv1(pixels).flatten(2).mT
+        x = torch.cat([tower.class_embedding.expand(len(x), 1, -1), x], dim=1) + tower.positional_embedding
+        for number, block in enumerate(self._blocks):
+            if prompts is not None and number < len(prompts):
+                x = _with_prompt(prompts[number], prompts.shape[1] if number else 0, x)
+            is_last = number == len(self._blocks) - 1
+            keep = _class_token if is_last and not parts else None
+            x = block(x if number else tower.ln_pre(x), partial(_attend, block.head_width), keep)
+            means += [x[:, 1:].mean(1)] if "blocks" in parts else []
+        if "blocks" in parts:
+            parts["blocks"] = torch.cat(means, dim=1)
+        if "patches" in parts:
+            parts["patches"] = tower.ln_post(x[:, 1:]) @ tower.proj
+        return tower.ln_post(x[:, 0]) @ tower.proj
+
+    def _plainly(self, pixels: Tensor, prompts: Tensor | None = None, parts: Tensors | None = None) -> Tensor:
+        """The same through open_clip's own pass."""
+        tower, found = self._tower, parts or {}
 
         def keep_patches(_module: object, _inputs: object, tokens: Tensor) -> None:
             patches = tokens[:, 1:]
-            if isinstance(self._tower, VisionTransformer):
-                patches = self._tower.ln_post(patches) @ self._tower.proj
-            found["patches"] = F.normalize(patches, dim=-1).half()  # they are by far the largest part
+            found["patches"] = tower.ln_post(patches) @ tower.proj if isinstance(tower, VisionTransformer) else patches
 
-        with torch.no_grad(), ExitStack() as hooks:
-            if "patches" in parts:
+        def append(prompt: Tensor, replaced: int, _module: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return _with_prompt(prompt, replaced, inputs[0]), *inputs[1:]
+
+        with ExitStack() as hooks:
+            if prompts is not None:
+                transformer, length = tower.transformer, prompts.shape[1]
+                hooks.enter_context(tower.ln_pre.register_forward_pre_hook(partial(append, prompts[0], 0)))
+                for block, prompt in zip(transformer.resblocks[1 : len(prompts)], prompts[1:], strict=True):
+                    hooks.enter_context(block.register_forward_pre_hook(partial(append, prompt, length)))
+                # A tower that pools its patches must not take the prompts for some.
+                hooks.enter_context(transformer.register_forward_hook(lambda _, __, tokens: tokens[:, :-length]))
+            if "patches" in found:
                 hooks.enter_context(self._last_with_patches().register_forward_hook(keep_patches))
-            if "blocks" not in parts:
-                return {"features": self._model.encode_image(pixels)} | found
+            if "blocks" not in found:
+                return self._model.encode_image(pixels)
             features, means = self._with_blocks(pixels)
-            return {"features": features, "blocks": torch.cat(means, dim=1)} | found
+            found["blocks"] = torch.cat(means, dim=1)
+            return features
 
     def _last_with_patches(self) -> nn.Module:
         if isinstance(self._tower, ModifiedResNet):
@@ -74,7 +133,7 @@ class ImageEncoder:
         raise UserError("patch tokens need one of CLIP's own image towers; set MODEL.BACKBONE.NAME to ViT-B/16 or RN50")
 
     def _blank(self) -> Tensor:
-        return torch.zeros(1, 3, *self._size, device=self._model.logit_scale.device)
+        return torch.zeros(1, 3, *self._size, device=self._device)
 
     def _with_blocks(self, pixels: Tensor) -> tuple[Tensor, list[Tensor]]:
         last = _RESNET_STAGES if isinstance(self._tower, ModifiedResNet) else None
@@ -82,6 +141,24 @@ class ImageEncoder:
         return found["image_features"], [grid.mean((2, 3)) for grid in found["image_intermediates"]]
 
 
-def _append(prompt: Tensor, replaced: int, _module: object, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    tokens, *rest = inputs
-    return torch.cat([tokens[:, : tokens.shape[1] - replaced], prompt.expand(len(tokens), -1, -1)], dim=1), *rest
+def _reads_its_class_token(tower: Any) -> bool:
+    return (
+        type(tower) is VisionTransformer
+        and tower.attn_pool is None
+        and tower.pool_type == "tok"
+        and tower.proj is not None
+        and is_standard(tower.transformer)
+    )
+
+
+def _class_token(tokens: Tensor) -> Tensor:
+    return tokens[:, :1]
+
+
+def _attend(head_width: int, *projected: Tensor) -> Tensor:
+    query, key, value = (part.unflatten(-1, (-1, head_width)).transpose(1, 2) for part in projected)
+    return F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
+def _with_prompt(prompt: Tensor, replaced: int, tokens: Tensor) -> Tensor:
+    return torch.cat([tokens[:, : tokens.shape[1] - replaced], prompt.expand(len(tokens), -1, -1)], dim=1)

@@ -58,8 +58,8 @@ class Picture:
     def key(self) -> str:
         return digest(RENDERING, self.identity, self.corruption and vars(self.corruption))
 
-    def render(self, size: tuple[int, int] | None = None) -> Image.Image:
-        """RGB at the stored resolution, whatever `size`: the backbone's own preprocessing does the rest."""
+    def render(self) -> Image.Image:
+        """RGB at the stored resolution: the backbone's own preprocessing does the rest."""
         image = self._decode(self.source) if isinstance(self.source, str) else Image.fromarray(self.source)
         return self.corruption.apply(image, self.identity) if self.corruption else image
 

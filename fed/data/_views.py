@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 import numpy as np
 from PIL import Image
@@ -35,19 +35,19 @@ class View:
         return digest(self.picture.key, self.seed, self.number, vars(self.augmentation))
 
     def render(self, size: tuple[int, int]) -> Image.Image:
-        image, rng = _render(self.picture), generator(self.seed, "view", self.picture.identity, self.number)
+        return self.of(self.picture.render(), size)
+
+    def of(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+        """From its picture's rendering, for a backbone that takes this height and width."""
+        box, flip = self.box_and_flip(*image.size)
         if self.augmentation.areas:
-            image = image.crop(crop_box(*image.size, self.augmentation.areas, rng))
-            image = image.resize(size[::-1], self.augmentation.resampling)
-        if self.augmentation.flip and rng.random() < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return image
+            image = image.crop(box).resize(size[::-1], self.augmentation.resampling)
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image
 
-
-@lru_cache(maxsize=8)
-def _render(picture: Picture) -> Image.Image:
-    """An image's views are asked for together, so it is decoded and corrupted once for all of them."""
-    return picture.render()
+    def box_and_flip(self, width: int, height: int) -> tuple[tuple[int, int, int, int], bool]:
+        rng, areas = generator(self.seed, "view", self.picture.identity, self.number), self.augmentation.areas
+        box = crop_box(width, height, areas, rng) if areas else (0, 0, width, height)
+        return box, self.augmentation.flip and rng.random() < 0.5
 
 
 def crop_box(

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fed._storage import Tensors, read_json, write_json
+from fed.clip._together import Routine, alone
 from fed.data._streams import Example
 from fed.evaluation._federation import ClientData, HeldOut
 from fed.federation._client import Client, Common
@@ -40,6 +42,14 @@ class Evaluator:
     chunk: int
 
     def score(
+        self, row: Row, trained: Tensors, own: Tensors, classes: Classes, examples: Sequence[Example], *occasion: str
+    ) -> Score:
+        clip = self.common.model.trainer.clip
+        return clip._budget.retrying(
+            lambda: alone(clip.text, self.scoring(row, trained, own, classes, examples, *occasion))
+        )
+
+    def scoring(
         self,
         row: Row,
         trained: Tensors,
@@ -48,7 +58,7 @@ class Evaluator:
         examples: Sequence[Example],
         *occasion: str,
         known: Tensors | None = None,
-    ) -> Score:
+    ) -> Routine[Score]:
         """`trained` is the model after the last round, and `own` that after any fine-tuning.
 
         Streams of one model and class list may share `known`, in which an adapter's work on single images is kept.
@@ -58,7 +68,7 @@ class Evaluator:
             return count_correct(common.model.logits(own, classes, common.features.batch(pictures)), examples)
         stream = Stream(pictures, common.features, common.seed, self.views, known)
         deployed = self._deployed(trained, own, classes)
-        probabilities, readings = self.hooks[row.adapter].run(deployed, stream, common.seed, *occasion)
+        probabilities, readings = yield from self.hooks[row.adapter].running(deployed, stream, common.seed, *occasion)
         return readings | count_correct(probabilities, examples)
 
     def _deployed(self, trained: Tensors, own: Tensors, classes: Classes) -> Deployed:
@@ -83,20 +93,30 @@ class TestedClient(Client):
         state = self.trained(message.tensors)
         return Message(values=self._evaluator.score(Row(""), state, state, self.classes, self._val))
 
-    def score(self, message: Message) -> Message:
+    def cohort_size(self, verb: str, message: Message) -> int:
+        hook = self._evaluator.hooks.get(message.values["adapter"]) if verb == "score" else None
+        return (
+            self.common.model.cohort_size(self.classes) if hook and hook.pauses else super().cohort_size(verb, message)
+        )
+
+    def kept_reply(self, verb: str, message: Message) -> Message | None:
+        if verb == "score" and (file := self._scores_file(Row(**message.values))).exists():
+            return Message(values=read_json(file)["streams"])
+        return super().kept_reply(verb, message)
+
+    def score(self, message: Message) -> Routine[Message]:
         """Score one row of the table. The scores are kept, so that a resumed run does not adapt again."""
         row = Row(**message.values)
-        file = self.folder / f"scores-{row.name}.json"
-        if not file.exists():
-            states = self.states(row, message.tensors)
-            known: Tensors = {}
-            scores = {
-                name: self._evaluator.score(row, *states, self.classes, examples, self.name, name, known=known)
-                for name, examples in self._streams.items()
-                if examples
-            }
-            write_json(file, {"streams": scores})
-        return Message(values=read_json(file)["streams"])
+        scoring = partial(self._evaluator.scoring, row, *self.states(row, message.tensors), self.classes, known={})
+        scores = {}
+        for name, examples in self._streams.items():
+            if examples:
+                scores[name] = yield from scoring(examples, self.name, name)
+        write_json(self._scores_file(row), {"streams": scores})
+        return Message(values=scores)
+
+    def _scores_file(self, row: Row) -> Path:
+        return self.folder / f"scores-{row.name}.json"
 
     def states(self, row: Row, shared: Tensors) -> tuple[Tensors, Tensors]:
         trained = self.trained(shared)

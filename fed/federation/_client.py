@@ -13,6 +13,7 @@ from fed._seeding import generator, seeded_torch
 from fed._storage import Tensors, read_tensors, write_tensors
 from fed.clip._batch import Batch
 from fed.clip._features import ImageFeatures
+from fed.clip._together import Routine, wait_for_others
 from fed.data._images import Picture
 from fed.data._streams import Example
 from fed.data._views import Augmentation, View
@@ -39,6 +40,8 @@ class Common:
 
 
 class Client:
+    """A verb that takes gradient steps is a routine, so that the back end can run several clients' together."""
+
     def __init__(
         self,
         name: str,
@@ -49,8 +52,9 @@ class Client:
         in_memory: bool = True,
     ) -> None:
         self.name, self.classes, self.common, self.folder = name, classes, common, folder
+        self.clip, self.size = common.model.trainer.clip, len(train)
         self._pictures: list[Picture] = [example.picture for example in train]
-        self._labels = torch.tensor([example.label for example in train], device=common.model.trainer.clip.device)
+        self._labels = torch.tensor([example.label for example in train], device=self.clip.device)
         self._images = common.features.batch(self._pictures)
         self._state = KeptState(State(common.model.initial_personal, common.optimiser_state), folder, in_memory)
 
@@ -58,31 +62,42 @@ class Client:
     def personal(self) -> Tensors:
         return self._state.get().personal if self.common.model.initial_personal else {}
 
-    def fit(self, message: Message) -> Message:
+    def cohort_size(self, verb: str, message: Message) -> int:
+        """How many clients like this one can do `verb` together."""
+        return self.common.model.cohort_size(self.classes) if verb in ("fit", "personalise") else 1
+
+    def kept_reply(self, verb: str, message: Message) -> Message | None:
+        """Its answer, if an earlier run has done this already."""
+        return Message() if verb == "personalise" and self._personalised_file.exists() else None
+
+    def fit(self, message: Message) -> Routine[Message]:
         """Train from the shared tensors received, and upload the result."""
-        model, asked, state = self.common.model, message.values, self._state.get()
-        model.load(state.personal | message.tensors)
-        occasion, anchor = f"round {asked['round']}", model.shared() if self.common.prox_mu else {}
-        loss, optimiser_state = self._train(asked["epochs"], asked["lr"], state.optimiser, occasion, anchor)
-        self._state.put(State(model.personal(), optimiser_state), asked["round"])
-        return Message(model.shared(), {"examples": len(self._pictures), "loss": loss})
+        asked, state = message.values, self._state.get()
+        with self.common.model.lent(self.common.seed) as model:
+            model.load(state.personal | message.tensors)
+            occasion, anchor = f"round {asked['round']}", model.shared() if self.common.prox_mu else {}
+            loss, kept = yield from self._train(asked["epochs"], asked["lr"], state.optimiser, occasion, anchor, model)
+            shared, personal = model.shared(), model.personal()
+        yield from wait_for_others()  # a cohort that runs out of memory starts again, from the states as they were
+        self._state.put(State(personal, kept), asked["round"])
+        return Message(shared, {"examples": self.size, "loss": loss})
 
     def trained(self, shared: Tensors) -> Tensors:
         """Its whole model. A client that no round has drawn first lets the trainer observe its images."""
-        model = self.common.model
-        if self._state.round or not model.initial_personal:
+        if self._state.round or not self.common.model.initial_personal:
             return shared | self.personal
-        model.load(shared | self.personal)
-        model.trainer.train()
-        model.trainer.observe(self._images)
-        return shared | model.personal()
+        with self.common.model.lent(self.common.seed) as model:
+            model.load(shared | self.personal)
+            model.trainer.train()
+            model.trainer.observe(self._images)
+            return shared | model.personal()
 
-    def personalise(self, message: Message) -> Message:
+    def personalise(self, message: Message) -> Routine[Message]:
         """Fine-tune a copy of everything with a new optimiser. The result stays here."""
-        if not self._personalised_file.exists():
-            model = self.common.model
-            model.load(self.trained(message.tensors))
-            self._train(message.values["epochs"], message.values["lr"], {}, "fine-tuning", {})
+        start = self.trained(message.tensors)
+        with self.common.model.lent(self.common.seed) as model:
+            model.load(start)
+            yield from self._train(message.values["epochs"], message.values["lr"], {}, "fine-tuning", {}, model)
             write_tensors(self._personalised_file, model.shared() | model.personal())
         return Message()
 
@@ -98,26 +113,25 @@ class Client:
         return Message()
 
     def _train(
-        self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors
-    ) -> tuple[float, Tensors]:
+        self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors, model: Model
+    ) -> Routine[tuple[float, Tensors]]:
         """The mean loss, and the optimiser's new state. FedProx holds the parameters near those in `anchor`."""
-        model, optimisation, seed = self.common.model, self.common.optimisation, self.common.seed
+        optimisation, seed = self.common.optimisation, self.common.seed
         optimiser = optimisation.optimiser(model.parameters, lr, optimiser_state, model.trainer._own_rates())
         rng = generator(seed, "order", self.name, occasion)
-        steps = [
-            (f"{occasion}, epoch {epoch}", rows)
-            for epoch in range(epochs)
-            for rows in optimisation.batches(torch.from_numpy(rng.permutation(len(self._pictures))))
-        ]
-        losses = []
+        orders = [torch.from_numpy(rng.permutation(self.size)).to(self.clip.device) for _ in range(epochs)]
+        steps = [(epoch, rows) for epoch, order in enumerate(orders) for rows in optimisation.batches(order)]
+        is_first, losses = model is self.common.model, []  # one bar stands for the cohort
         with seeded_torch(seed, "training", self.name, occasion):
-            for epoch, rows in progress(f"Client {self.name}", "step", steps, delay=2):
+            for epoch, rows in progress(f"Client {self.name}", "step", steps, delay=2) if is_first else steps:
                 optimiser.zero_grad()
-                losses.append(model.backward(self.classes, self._batch(rows, epoch), self._labels[rows]))
+                batch = self._batch(rows, f"{occasion}, epoch {epoch}")
+                losses.append((yield from model.differentiating(self.classes, batch, self._labels[rows])))
                 if anchor:
                     distances = [(model.parameters[name] - at).square().sum() for name, at in anchor.items()]
                     (self.common.prox_mu / 2 * torch.stack(distances).sum()).backward()
                 optimiser.step()
+        yield from wait_for_others()  # since to read the loss is to wait for the device
         mean_loss = torch.stack(losses).mean()
         if not all(tensor.isfinite().all() for tensor in (mean_loss, *model.parameters.values())):
             raise self._diverged(occasion, lr)

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from fed._progress import progress
 from fed._storage import Tensors
 
 
@@ -20,18 +19,3 @@ class Backend(Protocol):
 
     def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
         """Have each client named do `verb`. Replies may be missing. A `label` asks for a progress bar."""
-
-
-class InProcess:
-    """Runs the clients in turn, on one backbone."""
-
-    def __init__(self, clients: Mapping[str, object]) -> None:
-        self._clients = clients
-
-    @property
-    def clients(self) -> list[str]:
-        return list(self._clients)
-
-    def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
-        recipients = progress(label, "client", messages) if label else messages
-        return {name: getattr(self._clients[name], verb)(messages[name]) for name in recipients}

@@ -1,25 +1,31 @@
-"""One trainer serves all clients: each loads its own tensors into it when its turn comes."""
+"""A few copies of a trainer serve all clients: each loads its own tensors into one when its turn comes."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from fed._progress import progress
+from fed._seeding import seeded_torch
 from fed._storage import Tensors
 from fed.clip._batch import Batch
 from fed.clip._text import Prompt
+from fed.clip._together import Routine, alone, through_tower
 from fed.federation._trainer import Classes, Trainer
 
 _FEATURES_AT_ONCE = 4096
 _PATCHES_AT_ONCE = 128  # images
 _TYPICAL_CONTEXT = 4  # tokens; the names' own outnumber them anyway
-_PIXELS_AT_ONCE = {"cpu": 16, "cuda": 64}
+_BYTES_OF_A_SCORE = 32  # with its gradient and what the loss keeps
+_BYTES_OF_A_MATCH = 160  # of a patch with a class
 
 
 class Model:
     def __init__(self, trainer: Trainer, mode: str, chunk: int = 0) -> None:
-        self.trainer, self._chunk = trainer, chunk
+        self.trainer, self._mode, self._chunk = trainer, mode, chunk
+        self._idle = [self]
         self.parameters: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in trainer.named_parameters() if parameter.requires_grad
         }
@@ -44,26 +50,56 @@ class Model:
     def load(self, state: Tensors) -> None:
         self.trainer.load_state_dict(state)
 
+    @contextmanager
+    def lent(self, seed: int) -> Iterator["Model"]:
+        """This one, or a copy while another client has it."""
+        model = self._idle.pop() if self._idle else self._built_anew(seed)
+        try:
+            yield model
+        finally:
+            self._idle.insert(len(self._idle) if model is self else 0, model)
+
+    @torch.no_grad()
+    def cohort_size(self, classes: Classes) -> int:
+        """How many clients with these classes can share a call of the text tower."""
+        if not self.trainer._shares_tower_calls():
+            return 1
+        room = self.trainer.clip.text._contexts_at_once(self.trainer._learned_prompt(classes))
+        return min(room, self._chunk or room)
+
     def backward(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
+        return alone(self.trainer.clip.text, self.differentiating(classes, batch, labels))
+
+    def differentiating(self, classes: Classes, batch: Batch, labels: Tensor) -> Routine[Tensor]:
         """The batch's mean loss. Its gradient is added up chunk by chunk, so memory does not grow with the batch."""
         self.trainer.train()
         self.trainer.observe(batch)
-        size, losses = self._chunk_size(classes), []
-        for first in range(0, len(batch), size):
-            rows = slice(first, first + size)
-            loss = self.trainer.loss(classes, batch[rows], labels[rows]).sum() / len(batch)
-            loss.backward()
-            losses.append(loss.detach())
-        return torch.stack(losses).sum()
+
+        def add_up(class_features: Tensor | None) -> Tensor:
+            size, losses = self._chunk_size(classes), []
+            with self._knowing(class_features):
+                for first in range(0, len(batch), size):
+                    rows = slice(first, first + size)
+                    loss = self.trainer.loss(classes, batch[rows], labels[rows]).sum() / len(batch)
+                    loss.backward()
+                    losses.append(loss.detach())
+            return torch.stack(losses).sum()
+
+        if not self.trainer._shares_tower_calls():
+            return add_up(None)
+        return (yield from through_tower(self.trainer._learned_prompt(classes), add_up))
+
+    def logits(self, state: Tensors, classes: Classes, batch: Batch) -> Tensor:
+        return self.trainer.clip._budget.retrying(partial(self._logits, state, classes, batch))
 
     @torch.no_grad()
-    def logits(self, state: Tensors, classes: Classes, batch: Batch) -> Tensor:
+    def _logits(self, state: Tensors, classes: Classes, batch: Batch) -> Tensor:
         self.load(state)
-        self.trainer.eval()
-        self.trainer.observe(batch)
-        size = self._chunk_size(classes)
+        trainer, size = self.trainer.eval(), self._chunk_size(classes)
+        trainer.observe(batch)
         firsts = progress("Scoring", "chunk", range(0, len(batch), size), delay=2)
-        return torch.cat([self.trainer.logits(classes, batch[first : first + size]) for first in firsts])
+        with self._knowing(trainer._class_features(classes) if trainer._shares_tower_calls() else None):
+            return torch.cat([trainer.logits(classes, batch[first : first + size]) for first in firsts])
 
     @torch.no_grad()
     def prompt(self, state: Tensors, classes: Classes) -> Prompt | None:
@@ -72,16 +108,34 @@ class Model:
         prompt = self.trainer.prompt(classes)
         return prompt and prompt.with_context(prompt.context.detach().clone())
 
+    @contextmanager
+    def _knowing(self, class_features: Tensor | None) -> Iterator[None]:
+        self.trainer._known_features = class_features
+        try:
+            yield
+        finally:
+            self.trainer._known_features = None
+
+    def _built_anew(self, seed: int) -> "Model":
+        like = self.trainer
+        with seeded_torch(seed, "initialisation"):
+            trainer = type(like)(like.clip, like.options, like.classnames).to(like.clip.device)
+        return Model(trainer, self._mode, self._chunk)
+
     def _chunk_size(self, classes: Classes) -> int:
-        trainer, sizes = self.trainer, [_FEATURES_AT_ONCE]
+        trainer, clip = self.trainer, self.trainer.clip
+        if self._chunk:
+            return clip._budget.shrunk(self._chunk)
+        sizes = [clip._budget.count(_BYTES_OF_A_SCORE * len(classes.names), _FEATURES_AT_ONCE)]
         if "pixels" in trainer.needs:
-            sizes.append(_PIXELS_AT_ONCE[trainer.clip.device.type])
+            sizes.append(clip.image._at_once(with_gradient=trainer.training))
         if "patches" in trainer.needs:
-            sizes.append(_PATCHES_AT_ONCE)
+            matches = clip.image._patch_shape[0] * len(classes.names)
+            sizes.append(clip._budget.count(_BYTES_OF_A_MATCH * matches, _PATCHES_AT_ONCE))
         if trainer.prompts_per_image:
             typical = Prompt(torch.empty(_TYPICAL_CONTEXT, 0), tuple(f"{name}." for name in classes.names))
-            sizes.append(trainer.clip.text._contexts_at_once(typical))
-        return self._chunk or min(sizes)
+            sizes.append(clip.text._contexts_at_once(typical))
+        return min(sizes)
 
     def _copy(self, names: Iterable[str]) -> Tensors:
         state = self.trainer.state_dict()

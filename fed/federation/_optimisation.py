@@ -60,7 +60,7 @@ class Optimisation:
         slots: dict[int, Tensors] = {}
         for key, tensor in state.items():
             name, slot = key.rsplit("/", 1)
-            slots.setdefault(numbers[name], {})[slot] = tensor
+            slots.setdefault(numbers[name], {})[slot] = tensor.clone()  # a step that fails must leave `state` whole
         optimiser.load_state_dict({**optimiser.state_dict(), "state": slots})
         return optimiser
 

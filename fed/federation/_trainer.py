@@ -37,6 +37,9 @@ class Trainer(HasOptions, nn.Module):
     prompts_per_image = False  # if so, a step takes its images a few at a time, to bound the memory
     _scores_as: ClassVar[str] = ""  # the trainer in CoOp's repository that gives the same logits from its tensors
     _all_start = False  # whether every client trains in the first round, whatever FED.FRACTION
+    # A class that says so itself vouches that its `logits` and `loss` read the tower through `_class_features` alone.
+    _reads_class_features = True
+    _known_features: Tensor | None = None
     _section = "TRAINER"
     _in_every_node = {"LR": Option(-1.0, at_least=0), "MAX_ROUNDS": Option(-1, at_least=1)}
 
@@ -59,13 +62,26 @@ class Trainer(HasOptions, nn.Module):
         return None
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
-        if (prompt := self.prompt(classes)) is None:
-            raise NotImplementedError(f"{type(self).__name__} must define prompt() or logits()")
-        return self.clip.logits(batch.features, prompt)
+        return self.clip.logit_scale * batch.features @ self._class_features(classes).mT
 
     def loss(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
         """One value per image."""
         return F.cross_entropy(self.logits(classes, batch), labels, reduction="none")
+
+    def _learned_prompt(self, classes: Classes) -> Prompt:
+        if (prompt := self.prompt(classes)) is None:
+            raise NotImplementedError(f"{type(self).__name__} must define prompt() or logits()")
+        return prompt
+
+    def _class_features(self, classes: Classes) -> Tensor:
+        """Of `_learned_prompt`. The engine may know them already, from a call that many chunks or clients share."""
+        known = self._known_features
+        return self.clip.text.encode(self._learned_prompt(classes)) if known is None else known
+
+    @classmethod
+    def _shares_tower_calls(cls) -> bool:
+        owners = [next(kind for kind in cls.__mro__ if name in vars(kind)) for name in ("logits", "loss", "observe")]
+        return all("_reads_class_features" in vars(owner) for owner in owners)
 
     @classmethod
     def _has_prompt(cls, options: CfgNode) -> bool:

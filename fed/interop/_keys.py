@@ -71,7 +71,7 @@ def refuse_unhonoured(given: Values) -> None:
         if key in _NOT_HONOURED and value != _NOT_HONOURED[key]:
             raise UserError(f"fedprompt does not honour {key}; leave it at {_NOT_HONOURED[key]!r}")
         if key in _PRECISIONS and value not in ("fp16", "fp32"):
-            raise UserError(f"fedprompt does not honour {key} {value!r}, and computes in fp32; set it to fp32")
+            raise UserError(f"fedprompt does not honour {key} {value!r}; set it to fp32, and use MODEL.PRECISION")
 
 
 def notices(given: Values, size: tuple[int, int], preprocessing: Mapping[str, Any]) -> list[str]:
@@ -86,7 +86,7 @@ def notices(given: Values, size: tuple[int, int], preprocessing: Mapping[str, An
         overruled.append(key)
     by_reason = {
         "sizes and preprocessing come from the backbone": overruled,
-        "fedprompt computes in fp32": [key for key in _PRECISIONS if given.get(key, "fp32") != "fp32"],
+        "MODEL.PRECISION sets the precision": [key for key in _PRECISIONS if given.get(key, "fp32") != "fp32"],
         "no result depends on them": [key for key, default in NO_BEARING.items() if given.get(key, default) != default],
     }
     return [f"Not used: {', '.join(keys)}, since {reason}." for reason, keys in by_reason.items() if keys]

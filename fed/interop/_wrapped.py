@@ -25,6 +25,7 @@ from fed.clip._backbone import Backbone
 from fed.clip._batch import Batch
 from fed.clip._features import ImageFeatures
 from fed.clip._text import Prompt
+from fed.clip._together import Routine, wait_for_others
 from fed.data._streams import Example
 from fed.evaluation._federation import ClientData, Federation
 from fed.evaluation._scoring import Row, TestedClient
@@ -116,11 +117,11 @@ class _WrappedClient(TestedClient):
     def personal(self) -> Tensors:
         return self._state.get().personal
 
-    def fit(self, message: Message) -> Message:
+    def fit(self, message: Message) -> Routine[Message]:
         self._epochs_done = (message.values["round"] - 1) * message.values["epochs"]
         return super().fit(message)
 
-    def personalise(self, message: Message) -> Message:
+    def personalise(self, message: Message) -> Routine[Message]:
         self._epochs_done = 0
         return super().personalise(message)
 
@@ -128,13 +129,13 @@ class _WrappedClient(TestedClient):
         with self._trainer.acting_as(self._instance):
             return super().validate(message)
 
-    def score(self, message: Message) -> Message:
+    def score(self, message: Message) -> Routine[Message]:
         with self._trainer.acting_as(self._instance):
-            return super().score(message)
+            return (yield from super().score(message))
 
     def _train(
-        self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors
-    ) -> tuple[float, Tensors]:
+        self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors, model: Model
+    ) -> Routine[tuple[float, Tensors]]:
         trainer, instance, common = self._trainer, self._instance, self.common
         instance.load(trainer.wrapped.state_dict(), trainer.changed_buffers)
         instance.restore_optimisers({key: slot for key, slot in optimiser_state.items() if key != _RANDOM})
@@ -153,6 +154,7 @@ class _WrappedClient(TestedClient):
             except FloatingPointError:
                 loss = math.nan
             kept = instance.optimiser_state() | {_RANDOM: torch.get_rng_state()}
+        yield from wait_for_others()
         if not (math.isfinite(loss) and all(one.isfinite().all() for one in instance.parameters.values())):
             raise self._diverged(occasion, lr)
         trainer.wrapped.load_state_dict(instance.parameters)

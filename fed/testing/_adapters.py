@@ -45,13 +45,13 @@ class AdapterContract(Contract):
         self, train: Train, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, adapter: str
     ) -> None:
         train("before", "TTA.METHODS", "")
-        given, run = [], Hook.run
+        given, run = [], Hook.running
 
         def record(hook: Hook, *arguments: Any) -> object:
             given.append(arguments)
             return run(hook, *arguments)
 
-        monkeypatch.setattr(Hook, "run", record)
+        monkeypatch.setattr(Hook, "running", record)
         train("after", "TTA.METHODS", adapter, "--model-dir", tmp_path / "before")
         assert len(given) == 3 * 4
         kinds = set(map(type, reachable(given)))

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from fed import Backbone, Classes
+from fed.clip._together import Routine
 from fed.federation._client import Client
-from fed.federation._messages import InProcess, Message
+from fed.federation._in_process import InProcess
+from fed.federation._messages import Message
 from fed.federation._model import Model
 from fed.testing._contract import Contract, Train
 from fed.testing._tiny import CLASSES, assert_same_run, make_trainer, random_batch, stir, stored_tensors, tiny_backbone
@@ -75,8 +77,8 @@ class TrainerContract(Contract):
         train("unbroken", *EVEN, trainer=learner)
         fit = Client.fit
 
-        def stop_after_a_client_of_the_last_round(client: Client, message: Message) -> Message:
-            reply = fit(client, message)
+        def stop_after_a_client_of_the_last_round(client: Client, message: Message) -> Routine[Message]:
+            reply = yield from fit(client, message)
             if message.values["round"] == 3:
                 raise KeyboardInterrupt
             return reply

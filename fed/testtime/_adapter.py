@@ -13,6 +13,7 @@ from fed._storage import Tensors
 from fed.clip._backbone import Backbone
 from fed.clip._features import ImageFeatures
 from fed.clip._text import Prompt
+from fed.clip._together import Routine, alone
 from fed.data._images import Picture
 from fed.data._views import View
 from fed.federation._optimisation import Optimisation
@@ -37,7 +38,7 @@ class Deployed:
 
     def contexts_at_once(self, prompt: Prompt) -> int:
         """How many copies of this prompt one backward pass has room for."""
-        return self._chunk or self.clip.text._contexts_at_once(prompt)
+        return self.clip._budget.shrunk(self._chunk) if self._chunk else self.clip.text._contexts_at_once(prompt)
 
 
 class Stream:
@@ -86,4 +87,14 @@ class Adapter(HasOptions):
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         """Class probabilities, [N, C], and any readings worth recording. Gradients are off unless enabled."""
+        raise NotImplementedError
+
+
+class SteppingAdapter(Adapter):
+    """One written as a routine, so that many clients' steps can share calls of the text tower."""
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
+        return alone(model.clip.text, self._predicting(model, stream))
+
+    def _predicting(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
         raise NotImplementedError

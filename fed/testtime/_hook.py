@@ -10,7 +10,8 @@ from fed._errors import UserError
 from fed._seeding import seeded_torch
 from fed.clip._backbone import Backbone
 from fed.clip._text import Prompt
-from fed.testtime._adapter import Adapter, Deployed, Readings, Stream
+from fed.clip._together import Routine, alone
+from fed.testtime._adapter import Adapter, Deployed, Readings, SteppingAdapter, Stream
 
 _NEUTRAL_WORDS = "a photo of a "
 
@@ -20,9 +21,21 @@ class Hook:
     adapter: type[Adapter]
     options: CfgNode
 
+    @property
+    def pauses(self) -> bool:
+        """Whether its steps can share calls of the text tower with other clients'."""
+        return self.adapter.predict is SteppingAdapter.predict
+
     def run(self, model: Deployed, stream: Stream, *occasion: object) -> tuple[Tensor, Readings]:
+        return alone(model.clip.text, self.running(model, stream, *occasion))
+
+    def running(self, model: Deployed, stream: Stream, *occasion: object) -> Routine[tuple[Tensor, Readings]]:
         with torch.no_grad(), seeded_torch("adapter", *occasion):
-            probabilities, readings = self.adapter(self.options).predict(model, stream)
+            adapter = self.adapter(self.options)
+            if isinstance(adapter, SteppingAdapter) and self.pauses:
+                probabilities, readings = yield from adapter._predicting(model, stream)
+            else:
+                probabilities, readings = adapter.predict(model, stream)
         name, shape = self.adapter.__name__, (len(stream), len(model.global_prompt.texts))
         if probabilities.shape != shape:
             raise ValueError(f"{name}.predict must return probabilities of shape {shape}, not {probabilities.shape}")

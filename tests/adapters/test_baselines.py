@@ -94,8 +94,8 @@ def test_tpts_result_does_not_depend_on_the_images_before(model, stream):
 
 
 def test_mix_costs_tpt_no_further_step(train, monkeypatch):
-    stepped, step = [], _tuning.Tuner.step
-    monkeypatch.setattr(_tuning.Tuner, "step", lambda *given: stepped.append(len(given[1])) or step(*given))
+    stepped, step = [], _tuning.Tuner.step_along
+    monkeypatch.setattr(_tuning.Tuner, "step_along", lambda *given: stepped.append(len(given[1])) or step(*given))
     clients = train("run", "TTA.METHODS", "TPT")["clients"]["TPT"].values()
     assert 0 < sum(stepped) <= sum(streams["mix"]["total"] for streams in clients)
     for streams in clients:

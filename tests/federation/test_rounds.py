@@ -13,8 +13,9 @@ from fed.clip._features import ImageFeatures
 from fed.data._images import Picture
 from fed.data._streams import Example
 from fed.federation._client import Client, Common
+from fed.federation._in_process import InProcess
 from fed.federation._loop import Schedule, run_rounds, select
-from fed.federation._messages import InProcess, Message
+from fed.federation._messages import Message
 from fed.federation._model import Model
 from fed.federation._optimisation import Optimisation, rates
 from fed.federation._server import FedAvg
@@ -144,7 +145,9 @@ def test_a_round_goes_on_without_a_client_that_does_not_answer(make_clients, tmp
             return super().call(verb, {name: message for name, message in messages.items() if name == "b"})
 
     clients, server = make_clients()
-    alone = make_clients()[0]["b"].fit(Message(server.shared, {"round": 1, "lr": 0.01, "epochs": 1}))
+    alone = InProcess(make_clients()[0]).call(
+        "fit", {"b": Message(server.shared, {"round": 1, "lr": 0.01, "epochs": 1})}
+    )["b"]
     run_rounds(server, Lossy(clients), Schedule([0.01], 1), tmp_path / "checkpoint")
     assert torch.equal(server.shared["ctx"], alone.tensors["ctx"])
 
@@ -158,4 +161,4 @@ def test_a_checkpoint_rewrites_only_the_clients_that_changed(make_clients, tmp_p
     written.clear()
     clients, server = make_clients()
     run_rounds(server, InProcess(clients), Schedule([0.01] * 5, 1, checkpoint_seconds=1e6), tmp_path / "at the end")
-    assert written == ["a", "b", "c"]
+    assert sorted(written) == ["a", "b", "c"]

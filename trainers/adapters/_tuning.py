@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from fed import Deployed, Prompt, Stream
 from fed._progress import progress
+from fed.clip._together import Routine, alone, through_tower
 
 _IMAGES_AT_ONCE = 256  # whose views are held in memory
 
@@ -44,15 +45,38 @@ class Tuner:
     def logits(self, features: Tensor) -> Tensor:
         return self._clip.logits(features, self._prompt)
 
-    def step(self, features: Tensor, loss: Callable[[Tensor], Tensor | None]) -> Tensor:
+    def step(self, features: Tensor, loss: Callable[[Tensor], Tensor | None]) -> Routine[Tensor]:
         """Returns the logits from before the step. A loss of None takes no step."""
-        with torch.enable_grad():
-            logits = self.logits(features)
+
+        @torch.enable_grad()
+        def differentiate(class_features: Tensor) -> tuple[Tensor, bool]:
+            logits = self._clip.logit_scale * features @ class_features.mT
             if (value := loss(logits)) is not None:
-                self._optimiser.zero_grad()
                 value.sum().backward()
-                self._optimiser.step()
-        return logits.detach()
+            return logits.detach(), value is not None
+
+        self._optimiser.zero_grad()
+        logits, has_loss = yield from through_tower(self._prompt, differentiate)
+        if has_loss:
+            self._optimiser.step()
+        return logits
+
+    def step_along(self, gradient: Tensor) -> None:
+        self._prompt.context.grad = gradient
+        self._optimiser.step()
+
+
+class _SharedStart:
+    """Every image's first step starts from the same prompt, so one forward pass serves all their backward passes."""
+
+    @torch.enable_grad()
+    def __init__(self, model: Deployed, start: Prompt, loss: Loss) -> None:
+        self._context, self._loss = start.context.detach().requires_grad_(), loss
+        self._scaled = model.clip.logit_scale * model.clip.text.encode(start.with_context(self._context))
+
+    @torch.enable_grad()
+    def gradient(self, views: Tensor) -> Tensor:
+        return torch.autograd.grad(self._loss(views[None] @ self._scaled.T), self._context, retain_graph=True)[0]
 
 
 def tune_singly(
@@ -71,19 +95,22 @@ def tune_singly(
 
     It is tuned on the `share` of its views with the lowest entropy if `confident`, and otherwise the highest.
     """
-    size, logits = model.contexts_at_once(start), []
+    clip, size, logits = model.clip, model.contexts_at_once(start), []
+    # That spares a third of the arithmetic, but takes a call for each image, which would leave a GPU idle.
+    shared = _SharedStart(model, start, loss) if clip.device.type == "cpu" else None
     with progress("Adapting to each image", "image", total=len(images), delay=2) as bar:
         for some in images.split(_IMAGES_AT_ONCE):
             views = stream.views(some)
             count = max(1, math.floor(round(share * views.shape[1], 9)))
-            chosen = entropy(model.clip.logits(views, start)).topk(count, largest=not confident).indices
+            chosen = entropy(clip.logits(views, start)).topk(count, largest=not confident).indices
             kept = views.take_along_dim(chosen[..., None], dim=1)
             for own, plain in zip(kept.split(size), stream.features[some].split(size), strict=True):
-                tuner = Tuner(
-                    model, start.with_context(start.context.expand(len(own), *start.context.shape)), optimiser
-                )
-                for _ in range(steps):
-                    tuner.step(own, loss)
+                copies = start.with_context(start.context.expand(len(own), *start.context.shape))
+                tuner = Tuner(model, copies, optimiser)
+                if shared:
+                    tuner.step_along(torch.stack([shared.gradient(of_one) for of_one in own]))
+                for _ in range(steps - 1 if shared else steps):
+                    alone(clip.text, tuner.step(own, loss))
                 logits.append(tuner.logits(plain[:, None])[:, 0])
                 bar.update(len(own))
     return torch.cat(logits)

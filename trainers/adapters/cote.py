@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim import SGD
 
-from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Prompt, Stream
+from fed import ADAPTER_REGISTRY, Deployed, Option, Prompt, Stream
+from fed.clip._together import Routine
+from fed.testtime._adapter import Readings, SteppingAdapter
 
 from ._moda import alignment
 from ._tuning import Tuner, entropy, marginal_entropy, rate, tune_singly
@@ -19,7 +21,7 @@ __all__ = ["COTE"]
 
 
 @ADAPTER_REGISTRY.register()
-class COTE(Adapter):
+class COTE(SteppingAdapter):
     """Picks a starting prompt by MoDA, then tunes it on confident images together and on the others singly."""
 
     defaults = {
@@ -40,7 +42,7 @@ class COTE(Adapter):
         "PHI": Option(-1.0, at_least=0, at_most=1),  # -1: adaptive
     }
 
-    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+    def _predicting(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
         options, clip, features = self.options, model.clip, stream.features
         prompts = {"local": model.local_prompt, "global": model.global_prompt, "clip": model.clip_prompt}
 
@@ -57,20 +59,20 @@ class COTE(Adapter):
 
         adapted = torch.empty_like(logits)
         if len(high):
-            adapted[high] = self._adapt_together(model, prompts[route], features[high])  # Eq. 17
+            adapted[high] = yield from self._adapt_together(model, prompts[route], features[high])  # Eq. 17
         if len(low):
             start = "clip" if route == "global" else "local"  # Eq. 20
             adapted[low] = stream._once_each(start, low, partial(self._adapt_singly, model, prompts[start], stream))
         return adapted.softmax(1), {"psi": psi, "route": route, "high_share": len(high) / len(stream)}
 
-    def _adapt_together(self, model: Deployed, start: Prompt, features: Tensor) -> Tensor:
+    def _adapt_together(self, model: Deployed, start: Prompt, features: Tensor) -> Routine[Tensor]:
         """One pass of SGD towards the starting prompt's own predictions."""
         logits = model.clip.logits(features, start)
         if not (lr := rate(self.options.HIGH_LR, model)):
             return logits
         tuner, labels = Tuner(model, start, partial(SGD, lr=lr)), logits.argmax(1)  # Eq. 18
         for batch, target in zip(features.split(model.batch_size), labels.split(model.batch_size), strict=True):
-            tuner.step(batch, partial(F.cross_entropy, target=target))  # Eq. 19
+            yield from tuner.step(batch, partial(F.cross_entropy, target=target))  # Eq. 19
         return tuner.logits(features)
 
     def _adapt_singly(self, model: Deployed, start: Prompt, stream: Stream, low: Tensor) -> Tensor:

@@ -5,7 +5,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
+from fed import ADAPTER_REGISTRY, Deployed, Option, Stream
+from fed.clip._together import Routine
+from fed.testtime._adapter import Readings, SteppingAdapter
 
 from ._tuning import Tuner, rate
 
@@ -13,7 +15,7 @@ __all__ = ["PL"]
 
 
 @ADAPTER_REGISTRY.register()
-class PL(Adapter):
+class PL(SteppingAdapter):
     """Batch by batch, trains the local prompt on its own predictions."""
 
     defaults = {
@@ -22,15 +24,20 @@ class PL(Adapter):
         "THRESHOLD": Option(0.0, at_least=0, at_most=1),
     }
 
-    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+    def _predicting(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
         def as_in_training(contexts: list[Tensor]) -> Optimizer:
             return model._optimisation.optimiser({"context": contexts[0]}, rate(self.options.LR, model), {})
 
         tuner = Tuner(model, model.local_prompt, as_in_training)
         size = model.batch_size if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE
-        return torch.cat([tuner.step(batch, self._loss) for batch in stream.features.split(size)]).softmax(1), {}
+        predictions = []
+        for batch in stream.features.split(size):
+            predictions.append((yield from tuner.step(batch, self._loss)))
+        return torch.cat(predictions).softmax(1), {}
 
     def _loss(self, logits: Tensor) -> Tensor | None:
         confidence, labels = logits.softmax(1).max(1)
+        if not self.options.THRESHOLD:  # all are kept, and the device need not be asked
+            return F.cross_entropy(logits, labels)
         kept = confidence > self.options.THRESHOLD
         return F.cross_entropy(logits[kept], labels[kept]) if kept.any() else None

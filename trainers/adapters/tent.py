@@ -5,7 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
+from fed import ADAPTER_REGISTRY, Deployed, Option, Stream
+from fed.clip._together import Routine
+from fed.testtime._adapter import Readings, SteppingAdapter
 
 from ._tuning import Tuner, entropy
 
@@ -13,7 +15,7 @@ __all__ = ["TENT"]
 
 
 @ADAPTER_REGISTRY.register()
-class TENT(Adapter):
+class TENT(SteppingAdapter):
     """Batch by batch, lowers the entropy of the local prompt's predictions."""
 
     defaults = {
@@ -23,14 +25,14 @@ class TENT(Adapter):
         "EPISODIC": False,
     }
 
-    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+    def _predicting(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
         options, predictions = self.options, []
         # A ViT has no BatchNorm, so the context stands in for its scales and shifts.
         fresh = partial(Tuner, model, model.local_prompt, partial(torch.optim.Adam, lr=options.LR))
         tuner = fresh()
         for batch in stream.features.split(model.batch_size if options.BATCH_SIZE < 0 else options.BATCH_SIZE):
             for _ in range(options.STEPS):
-                logits = tuner.step(batch, lambda logits: entropy(logits).mean())
+                logits = yield from tuner.step(batch, lambda logits: entropy(logits).mean())
             predictions.append(logits)  # from before the last step
             if options.EPISODIC:
                 tuner = fresh()
