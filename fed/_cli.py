@@ -3,7 +3,6 @@
 import argparse
 import inspect
 import io
-import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import NoReturn
 
 from tabulate import tabulate
 
-from fed._bench import bench_step, bench_text
 from fed._config import pairs, presets, resolve
 from fed._data_command import data
 from fed._errors import UserError, unknown
@@ -20,6 +18,7 @@ from fed._extensions import import_extension
 from fed._log import ending_cleanly
 from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
 from fed._yaml import Values, load_yaml, read_yaml, shipped
+from fed.bench._command import bench
 from fed.benchmark._command import benchmark
 from fed.data._partitions import PARTITIONS
 from fed.interop._export import export
@@ -145,12 +144,5 @@ def _print(heading: str, lines: dict[str, str]) -> None:
 
 
 def _bench(parser: _Parser, arguments: list[str]) -> None:
-    """Time a stage beside the plain way of doing it, at ViT-B/16's size with random weights."""
-    parser.add_argument("stage", choices=["text", "step"], help="the text tower's pass, or a whole training step")
-    parser.add_argument("--trainer", default="", help="whose step to time")
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args(arguments)
-    if (args.stage == "step") != bool(args.trainer):
-        parser.error("`bench step` needs --trainer, and `bench text` takes none")
-    figures = bench_step(args.trainer) if args.trainer else bench_text()
-    print(json.dumps(figures, indent=1) if args.json else tabulate(figures.items(), disable_numparse=True))
+    """Time each stage beside the plain way of doing it, at ViT-B/16's size with random weights."""
+    bench(parser, arguments)

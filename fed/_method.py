@@ -1,6 +1,7 @@
 """One trainer's stages in a run: train, personalise and score."""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -233,7 +234,7 @@ class Method:
         batch = self._features.batch([self._federation.test_sets()[0][0].picture])
         for classes in progress(f"Checking {self.name}", "class list", self._federation.class_lists(), delay=2):
             self._model.logits(state, classes, batch)
-            self._check_adapters(state, classes)
+            self.trainer.clip._budget.retrying(partial(self._check_adapters, state, classes))
 
     def _check_adapters(self, state: Tensors, classes: Classes) -> None:
         if self._hooks:

@@ -12,11 +12,10 @@ import zipfile
 from functools import partial
 from pathlib import Path
 
-import open_clip
 import pytest
 
 import support
-from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, _bench
+from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._cli import main
 from fed._progress import progress
 from support import ROOT
@@ -57,24 +56,6 @@ def test_list_shows_everything_registered_with_a_line_on_it(capsys):
     described = {line[0] for line in lines if len(line) == 2}
     assert {*TRAINER_REGISTRY.registered_names(), *ADAPTER_REGISTRY.registered_names(), "dtd", "all"} <= described
     assert {"iid", "dirichlet", "pathological", "domain", "cote_table1"} <= described
-
-
-@pytest.mark.parametrize(
-    ("arguments", "figures"),
-    [
-        (["text"], ["max_feature_diff", "speedup_truncated"]),
-        (["step", "--trainer", "FedCSAP"], ["max_loss_diff"]),
-    ],
-)
-def test_the_benchmarks_compare_ways_that_agree(monkeypatch, capsys, arguments, figures):
-    monkeypatch.setattr(open_clip, "create_model", lambda _: support.tiny_model())
-    monkeypatch.setattr(_bench, "_TURNS", 1)
-    main(["bench", *arguments, "--json"])
-    printed = json.loads(capsys.readouterr().out)
-    assert {"speedup", *figures} <= set(printed)
-    assert printed["speedup"] == printed["seconds_padded"] / printed["seconds_shared_prefix"]
-    assert printed[figures[0]] < 1e-5
-    assert 0 < printed["max_relative_gradient_diff"] < 1e-4  # 0 would mean that both took the same path
 
 
 def test_a_terminal_gets_bars_with_the_time_left_and_the_log_gets_none(train, tmp_path, monkeypatch):

@@ -58,8 +58,8 @@ class Feed:
     def _on_host(self, decoded: Future[Image.Image], images: list[Encodable]) -> Tensor | Crops:
         source, size = decoded.result(), self._clip.image._size
         views = [image for image in images if isinstance(image, View) and image.augmentation == Augmentation()]
-        is_worth_it = 1 < len(views) == len(images) and source.width * source.height <= _MOST_PIXELS_TO_CROP
-        if is_worth_it and self._has_accelerator and self._preprocess is self._clip._preprocess:
+        can_crop = len(views) == len(images) and source.width * source.height <= _MOST_PIXELS_TO_CROP
+        if can_crop and self._has_accelerator and self._preprocess is self._clip._preprocess:
             boxes, flips = zip(*(view.box_and_flip(*source.size) for view in views), strict=True)
             return Crops(source, boxes, flips, size)
         rendered = [image.of(source, size) if isinstance(image, View) else source for image in images]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from fed import Prompt, UserError
-from fed._bench import TEXTS
+from fed.bench._workloads import TEXTS
 from fed.clip._text import TextEncoder, _Layout
 from support import tiny_model, tokenizer
 

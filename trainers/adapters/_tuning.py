@@ -72,11 +72,13 @@ class _SharedStart:
     @torch.enable_grad()
     def __init__(self, model: Deployed, start: Prompt, loss: Loss) -> None:
         self._context, self._loss = start.context.detach().requires_grad_(), loss
-        self._scaled = model.clip.logit_scale * model.clip.text.encode(start.with_context(self._context))
+        self.scaled_features = model.clip.logit_scale * model.clip.text.encode(start.with_context(self._context))
 
     @torch.enable_grad()
     def gradient(self, views: Tensor) -> Tensor:
-        return torch.autograd.grad(self._loss(views[None] @ self._scaled.T), self._context, retain_graph=True)[0]
+        return torch.autograd.grad(self._loss(views[None] @ self.scaled_features.T), self._context, retain_graph=True)[
+            0
+        ]
 
 
 def tune_singly(
@@ -98,11 +100,12 @@ def tune_singly(
     clip, size, logits = model.clip, model.contexts_at_once(start), []
     # That spares a third of the arithmetic, but takes a call for each image, which would leave a GPU idle.
     shared = _SharedStart(model, start, loss) if clip.device.type == "cpu" else None
+    scaled_features = shared.scaled_features.detach() if shared else clip.logit_scale * clip.text.encode(start)
     with progress("Adapting to each image", "image", total=len(images), delay=2) as bar:
         for some in images.split(_IMAGES_AT_ONCE):
             views = stream.views(some)
             count = max(1, math.floor(round(share * views.shape[1], 9)))
-            chosen = entropy(clip.logits(views, start)).topk(count, largest=not confident).indices
+            chosen = entropy(views @ scaled_features.T).topk(count, largest=not confident).indices
             kept = views.take_along_dim(chosen[..., None], dim=1)
             for own, plain in zip(kept.split(size), stream.features[some].split(size), strict=True):
                 copies = start.with_context(start.context.expand(len(own), *start.context.shape))

@@ -1,0 +1,1 @@
+"""Speed and memory, measured beside the plain way of doing the same thing in the same run."""

@@ -1,0 +1,99 @@
+"""Our blocks, packed weights, chunks and half precision, each against open_clip's own pass."""
+
+import open_clip
+import pytest
+import torch
+
+from fed import Backbone, Prompt
+from fed.bench._plain import plain_twin
+from fed.bench._workloads import TEXTS
+from fed.clip import _blocks
+from support import TINY, stored_tensors, tiny_model, tokenizer
+
+SOME = TEXTS[:12]
+
+
+def quick_gelu_model():
+    model = open_clip.CLIP(**TINY, quick_gelu=True)
+    model.load_state_dict(tiny_model().state_dict())
+    model.visual.preprocess_cfg = tiny_model().visual.preprocess_cfg
+    return model
+
+
+def outputs(clip, deep=2):
+    """Every output of both towers, and the gradient that each passes back."""
+    torch.manual_seed(0)
+    pixels = torch.randn(3, 3, 16, 16)
+    contexts, visual = (torch.randn(size, requires_grad=True) for size in ((2, 4, 16), (deep, 2, 16)))
+    text, image = clip.text.encode(Prompt(contexts, SOME)), clip.image.encode(pixels, visual)
+    gradients = torch.autograd.grad([text[..., 0].sum(), image[:, 0].sum()], [contexts, visual])
+    frozen = clip.image._frozen(pixels, ["blocks", "patches"])
+    return [text, image, *gradients, clip.image.encode(pixels), *frozen.values()]
+
+
+@pytest.mark.parametrize("make", [tiny_model, quick_gelu_model])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("deep", [1, 4])
+def test_both_towers_equal_open_clips_on_either_kernel(monkeypatch, make, packed, deep):
+    if packed and not torch.backends.mkldnn.is_available():
+        pytest.skip("this build of torch has no oneDNN")
+    monkeypatch.setattr(_blocks, "_PREFERS_ONEDNN", packed)
+    monkeypatch.setattr(_blocks, "_SMALLEST_PACKED", 0)
+    clip = Backbone(make(), tokenizer())
+    for ours, plain in zip(outputs(clip, deep), outputs(plain_twin(clip), deep), strict=True):
+        torch.testing.assert_close(ours, plain, rtol=1e-3, atol=1e-5)
+    assert {"_packed" in vars(tower._blocks[0]._widen) for tower in (clip.text, clip.image)} == {packed}
+    assert all(weight.grad is None for weight in clip._model.parameters())
+
+
+def test_the_last_blocks_compute_only_the_tokens_that_are_read(clip):
+    seen = []
+    towers = clip._model.transformer, clip._model.visual.transformer
+    hooks = [one.resblocks[-1].ln_2.register_forward_hook(lambda _, __, x: seen.append(x.shape[:2])) for one in towers]
+    clip.text.encode(Prompt(torch.zeros(4, 16), SOME))
+    for parts in ([], ["patches"]):
+        clip.image._frozen(torch.zeros(3, 3, 16, 16), parts)
+    for hook in hooks:
+        hook.remove()
+    assert seen == [(len(SOME), 1), (3, 1), (3, 5)]
+
+
+@pytest.mark.parametrize("per_class", [False, True])
+def test_classes_over_the_budget_go_in_parts_that_keep_little(clip, per_class):
+    context = torch.randn(*[100] * per_class, 4, 16, requires_grad=True)
+
+    def encode(backbone):
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one.nbytes) or one, lambda one: one):
+            features = backbone.text.encode(Prompt(context, TEXTS, per_class=per_class))
+        return features, torch.autograd.grad(features[:, 0].sum(), context)[0], sum(kept)
+
+    *whole, kept_whole = encode(clip)
+    *parted, kept_parted = encode(Backbone(clip._model, tokenizer(), memory_gb=2e-4))
+    torch.testing.assert_close(parted, whole, rtol=1e-3, atol=1e-5)
+    assert kept_parted < kept_whole / 10
+
+
+@pytest.mark.parametrize(("precision", "error"), [("bf16", 0.1), ("fp16", 0.02)])
+def test_half_precision_is_near_fp32_and_returns_fp32(clip, precision, error):
+    half = Backbone(clip._model, tokenizer(), precision=precision)
+    for found, expected in zip(outputs(half), outputs(clip), strict=True):
+        assert found.dtype == expected.dtype
+        assert 0 < (found - expected).norm() < error * expected.norm()
+
+
+def test_a_small_gradient_survives_fp16(clip):
+    context = torch.randn(4, 16, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(1e-9 * one.text.encode(Prompt(context, SOME))[:, 0].sum(), context)[0]
+        for one in (Backbone(clip._model, tokenizer(), precision="fp16"), clip)
+    )
+    assert (found - expected).norm() < 0.02 * expected.norm()
+
+
+def test_a_half_precision_run_has_a_cache_of_its_own_and_learns_in_fp32(train, tmp_path):
+    runs = [train(precision, "MODEL.PRECISION", precision, "TTA.COTE.LOW_LR", 0) for precision in ("fp32", "bf16")]
+    assert len(list((tmp_path / "cache/features").iterdir())) == 2
+    assert {tensor.dtype for tensor in stored_tensors(tmp_path / "bf16").values()} == {torch.float32}
+    losses = [[one["loss"] for one in run["rounds"]["PromptFL"]] for run in runs]
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.05)

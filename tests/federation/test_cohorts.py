@@ -1,0 +1,138 @@
+"""Clients that share calls of the text tower end as they would in turn."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from fed import TRAINER_REGISTRY, Prompt, Trainer, UserError
+from fed.clip._memory import Budget
+from fed.clip._text import TextEncoder
+from fed.federation import _client
+from fed.federation._model import Model
+from support import assert_same_run, stored_tensors
+
+UNEQUAL = ["PROTOCOL", "official", "FED.PARTITION", "dirichlet", "FED.NUM_CLIENTS", 3, "FED.ROUNDS", 2]
+UNEQUAL += ["DATALOADER.TRAIN_X.BATCH_SIZE", 4]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """How many prompts each shared call of the tower has held."""
+    sizes, encode = [], TextEncoder._encode_each
+    monkeypatch.setattr(TextEncoder, "_encode_each", lambda text, some: sizes.append(len(some)) or encode(text, some))
+    return sizes
+
+
+def assert_alike(one, other, results):
+    torch.testing.assert_close(stored_tensors(one), stored_tensors(other), rtol=1e-3, atol=1e-4)
+    assert results[0]["methods"] == results[1]["methods"]
+
+
+@pytest.fixture
+def both_ways(train, tmp_path, monkeypatch, calls):
+    def check(*keys, **options):
+        together = train("together", *UNEQUAL, *keys, **options)
+        assert len(set(calls)) > 1 < max(calls)  # the smaller clients finish first
+        calls.clear()
+        monkeypatch.setattr(Model, "cohort_size", lambda *_: 1)
+        in_turn = train("in turn", *UNEQUAL, *keys, **options)
+        assert set(calls) == {1}
+        assert_alike(tmp_path / "together", tmp_path / "in turn", (together, in_turn))
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("trainer", "keys"),
+    [
+        ("COTE", ["TTA.METHODS", "PL,TENT,COTE", "TTA.COTE.TAU", 0.3]),
+        ("PromptFL", ["OPTIM.NAME", "adam", "OPTIM.LR", 1e-3, "FED.PROX_MU", 0.1, "TRAINER.PROMPTFL.CSC", True]),
+        ("FedKgCoOp", []),
+        ("FedOTP", []),
+        ("pFedMoAP", []),
+    ],
+)
+def test_a_run_equals_one_with_its_clients_in_turn(both_ways, trainer, keys):
+    both_ways(*keys, trainer=trainer)
+
+
+def test_each_client_keeps_its_own_random_draws(both_ways, registering):
+    @TRAINER_REGISTRY.register()
+    class Dropping(Trainer):
+        def build(self):
+            self.ctx = nn.Parameter(0.02 * torch.randn(4, 16))
+
+        def prompt(self, classes):
+            return Prompt(F.dropout(self.ctx, 0.5, self.training), classes.names)
+
+    both_ways(trainer="Dropping")
+
+
+def test_prompts_of_other_classes_and_lengths_share_a_call_and_no_nan(clip):
+    contexts = [torch.randn(length, 16, requires_grad=True) for length in (4, 2, 7)]
+    prompts = list(map(Prompt, contexts, [("cat.", "maple tree."), ("cat.",), ("rose.", "a blue whale.", "cat.")]))
+    shared, plain = clip.text._encode_each(prompts), list(map(clip.text._encode_plainly, prompts))
+    torch.testing.assert_close(shared, plain, rtol=0, atol=1e-5)
+    gradients = [torch.autograd.grad(torch.cat(one)[:, 0].sum(), contexts) for one in (shared, plain)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+    poisoned = clip.text._encode_each([prompts[0], prompts[1].with_context(torch.full((2, 16), torch.nan)), prompts[2]])
+    assert [bool(one.isfinite().all()) for one in poisoned] == [True, False, True]
+
+
+def test_the_high_branch_and_fine_tuning_share_calls(train, monkeypatch, calls):
+    train("trained", *UNEQUAL, trainer="PromptFL")
+    rounds = [size for size in calls if size > 1]
+    calls.clear()
+    train("tuned", *UNEQUAL, "FED.FINETUNE_EPOCHS", 1, trainer="PromptFL")
+    tuned = [size for size in calls if size > 1]
+    calls.clear()
+    train("adapted", *UNEQUAL, "FED.FINETUNE_EPOCHS", 1, "TTA.COTE.BRANCH", "high")
+    assert len(rounds) < len(tuned) < sum(size > 1 for size in calls)
+
+
+def test_a_cohort_stopped_between_two_of_its_files_resumes_to_the_unbroken_result(train, tmp_path, monkeypatch):
+    train("unbroken", *UNEQUAL)
+    written, write = [], _client.write_tensors
+
+    def stop_at_the_second(path, tensors):
+        if len(written) == 1:
+            raise KeyboardInterrupt
+        written.append(write(path, tensors))
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(_client, "write_tensors", stop_at_the_second)
+        train("broken", *UNEQUAL)
+    train("broken", *UNEQUAL)
+    assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+
+
+@pytest.mark.parametrize("at", [3, 8, 40])
+def test_running_out_of_memory_shrinks_the_chunks_and_changes_nothing(train, tmp_path, monkeypatch, capsys, at):
+    whole, passes, encode = train("whole", *UNEQUAL), [], TextEncoder._encode_packed
+
+    def run_out(text, prompts):
+        passes.append(len(prompts))
+        if len(passes) == at:
+            raise torch.OutOfMemoryError
+        return encode(text, prompts)
+
+    monkeypatch.setattr(TextEncoder, "_encode_packed", run_out)
+    shrunk = train("shrunk", *UNEQUAL)
+    assert "carrying on with chunks of 1 GB" in "".join(capsys.readouterr())
+    assert_alike(tmp_path / "whole", tmp_path / "shrunk", (whole, shrunk))
+
+
+def test_a_budget_halves_until_the_work_fits_and_then_gives_up_clearly():
+    budget, tried = Budget(torch.device("cpu"), 1), []
+
+    def work(most):
+        tried.append(budget.count(1e7, at_most=64))
+        if tried[-1] > most:
+            raise torch.OutOfMemoryError
+        return tried[-1]
+
+    assert budget.retrying(lambda: work(10)) == 8
+    assert tried == [64, 32, 16, 8]
+    with pytest.raises(UserError, match="out of memory even with the smallest chunks"):
+        budget.retrying(lambda: work(0))

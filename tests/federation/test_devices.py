@@ -1,0 +1,91 @@
+"""With no GPU at hand, torch's meta device stands in: it holds no values, so whatever waits for one fails."""
+
+import pytest
+import torch
+from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from fed import TRAINER_REGISTRY, Backbone, Batch, Classes
+from fed.clip._crops import Crops
+from fed.federation._model import Model
+from fed.federation._optimisation import Optimisation
+from fed.testing._tiny import make_deployed
+from fed.trainers.adapters._tuning import marginal_entropy, tune_singly
+from fed.trainers.fedotp import _transport
+from support import CLASSES, make_trainer, tiny_model, tokenizer
+
+
+class HostTensors(TorchDispatchMode):
+    """Lists the operations that join a tensor on the host with one on the device."""
+
+    def __init__(self):
+        super().__init__()
+        self.mixed = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **kwargs or {})
+        tensors = [one for one in tree_leaves((args, kwargs, result)) if isinstance(one, torch.Tensor) and one.ndim]
+        if len({one.device for one in tensors}) > 1:
+            self.mixed.append(str(operation))
+        return result
+
+
+@pytest.fixture(scope="module")
+def far():
+    return Backbone(tiny_model(), tokenizer(), "meta")
+
+
+@pytest.mark.parametrize("name", [name for name in TRAINER_REGISTRY.registered_names() if name != "ZeroshotCLIP"])
+def test_a_step_neither_waits_for_the_device_nor_sends_it_anything(clip, far, name):
+    trainer, classes = make_trainer(clip, name).to("meta"), Classes(CLASSES)
+    trainer.clip = far
+    if name == "pFedMoAP":  # it reads this count once for each download
+        trainer.expert_count = torch.tensor(2)
+    model = Model(trainer, "federated")
+    pixels = torch.empty(5, 3, 16, 16, device="meta")
+    parts = {part: rows.float() for part, rows in far.image._frozen(pixels, ["blocks", "patches"]).items()}
+    batch, labels = Batch.of(pixels=pixels, **parts), torch.zeros(5, dtype=torch.long, device="meta")
+    optimiser = Optimisation().optimiser(model.parameters, 0.1, {})
+    model.backward(classes, batch, labels)  # the first step sends the class names
+    with HostTensors() as watch:
+        loss = model.backward(classes, batch, labels)
+        optimiser.step()
+    assert watch.mixed == []
+    assert {loss.device.type, *(one.grad.device.type for one in model.parameters.values())} == {"meta"}
+
+
+def test_crops_are_made_on_the_device():
+    crops = Crops(Image.new("RGB", (30, 20)), [(0, 0, 9, 9), (3, 4, 30, 20)], [False, True], (16, 16))
+    with HostTensors() as watch:
+        assert crops.on(torch.device("meta")).shape == (2, 3, 16, 16)
+    assert watch.mixed == ["aten._to_copy.default"] * 3  # the image, the boxes and the flips
+
+
+class Far(torch.Tensor):
+    """On the CPU, but it takes a GPU's branches."""
+
+    is_cpu = False
+
+
+def test_the_transport_that_never_waits_gives_the_same_plan():
+    similarity = torch.rand(4, 6, 2, 9, generator=torch.Generator().manual_seed(0))
+    plans = [_transport(one, 0.1, 0.8, 1e-3, 100) for one in (similarity, similarity.as_subclass(Far))]
+    torch.testing.assert_close(plans[1].as_subclass(torch.Tensor), plans[0])
+
+
+def test_a_batch_of_first_steps_equals_those_from_a_shared_forward_pass(clip, monkeypatch):
+    class Views:
+        features = torch.nn.functional.normalize(torch.randn(5, 16, generator=torch.Generator().manual_seed(0)))
+
+        def views(self, some):
+            return torch.stack([self.features.roll(shift, 0) for shift in range(4)], 1)[some]
+
+    def tuned():
+        model, sgd = make_deployed(clip), lambda parameters: torch.optim.SGD(parameters, 0.01)
+        options = {"share": 0.5, "confident": True, "loss": marginal_entropy, "optimiser": sgd}
+        return tune_singly(model, model.local_prompt, Views(), torch.arange(5), **options)
+
+    shared = tuned()
+    monkeypatch.setattr("fed.trainers.adapters._tuning._SharedStart", lambda *_: None)
+    torch.testing.assert_close(tuned(), shared, rtol=0, atol=1e-4)
