@@ -13,7 +13,7 @@ from fed.federation._model import Model
 from support import assert_same_run, stored_tensors
 
 UNEQUAL = ["PROTOCOL", "official", "FED.PARTITION", "dirichlet", "FED.NUM_CLIENTS", 3, "FED.ROUNDS", 2]
-UNEQUAL += ["DATALOADER.TRAIN_X.BATCH_SIZE", 4]
+UNEQUAL += ["FED.ALPHA", 1, "DATALOADER.TRAIN_X.BATCH_SIZE", 3]
 
 
 @pytest.fixture
