@@ -132,7 +132,10 @@ def _attend(rows: _Rows, head_width: int, query: Tensor, key: Tensor, value: Ten
         gathered = nodes.index_select(0, index.flatten())
         return gathered.view(*index.shape, -1, head_width).transpose(1, 2)  # [R, B·H, tokens, d]
 
-    mixed = F.scaled_dot_product_attention(
-        heads(query, rows.queries), heads(key, rows.keys), heads(value, rows.keys), rows.visible
-    )
+    if query.is_cpu:  # where attention's backward pass takes three times as long in half precision
+        query, key, value = query.float(), key.float(), value.float()
+    with torch.autocast("cpu", enabled=False):
+        mixed = F.scaled_dot_product_attention(
+            heads(query, rows.queries), heads(key, rows.keys), heads(value, rows.keys), rows.visible
+        )
     return mixed.transpose(1, 2).reshape(-1, *query.shape[1:]).index_select(0, rows.results)
