@@ -16,6 +16,7 @@ from fed.clip._backbone import Backbone
 from fed.clip._batch import Batch
 from fed.clip._text import Prompt
 from fed.data._dataset import DatasetBase, Datum
+from fed.deploy._predictor import Prediction, Predictions, Predictor
 from fed.federation._trainer import Classes, Trainer
 from fed.testtime._adapter import Adapter, Deployed, Stream
 
@@ -31,6 +32,9 @@ __all__ = [
     "Datum",
     "Deployed",
     "Option",
+    "Prediction",
+    "Predictions",
+    "Predictor",
     "Prompt",
     "Stream",
     "Trainer",

@@ -21,7 +21,9 @@ from fed._yaml import Values, load_yaml, read_yaml, shipped
 from fed.bench._command import bench
 from fed.benchmark._command import benchmark
 from fed.data._partitions import PARTITIONS
-from fed.interop._export import export
+from fed.deploy._export import export
+from fed.deploy._inspect import inspect_run
+from fed.deploy._predict import predict
 from fed.report._command import report
 
 _FLAG_KEYS = {
@@ -48,6 +50,8 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> None:
     commands = {
         "train": _train,
+        "predict": predict,
+        "inspect": inspect_run,
         "benchmark": _benchmark,
         "report": report,
         "export": export,
@@ -81,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _train(parser: _Parser, arguments: list[str]) -> None:
     """Train, personalise and adapt, then print the table. The same command resumes a run."""
-    parser.add_argument("--dataset", default="", help="names from `fedprompt list` or image folders, as a comma list")
+    parser.add_argument("--dataset", default="", help="names from `fedprompt list`, image folders or CSVs, with commas")
     parser.add_argument("--preset", default="", help="one of the trainer's YAML files, by stem (default vit_b16)")
     parser.add_argument("--dataset-config-file", default="", metavar="YAML")
     parser.add_argument("--config-file", default="", metavar="YAML")

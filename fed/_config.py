@@ -11,7 +11,7 @@ from yacs.config import CfgNode
 
 from fed._datasets import dataset_class, dataset_entries
 from fed._errors import UserError, unknown
-from fed._keys import PROTOCOL_VALUES, all_options
+from fed._keys import PROTOCOL_VALUES, all_options, default_values
 from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._yaml import Values, changed, names, read_yaml, shipped
 from fed.interop._keys import DASSL_OPTIONS, refuse_unhonoured
@@ -37,7 +37,7 @@ def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collecti
     def merged(*layers: Values) -> Values:
         return {key: _typed(key, value, options) for layer in layers for key, value in layer.items()}
 
-    defaults = {key: option.default for key, option in options.items()}
+    defaults = default_values()
     of_method = merged(trainer.preset, read_yaml(preset_file) if preset_file else {})
     of_data = merged(*(dataset_class(entry).preset for entry in datasets))
     settled = defaults | of_method | of_data | chosen
@@ -54,6 +54,16 @@ def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collecti
         options[key]._check(key, value)
     _check_compound_values(values)
     return changed(CfgNode(), values)
+
+
+def checked(chosen: Mapping[str, Any]) -> Values:
+    """A few keys by themselves, in their types."""
+    options = all_options()
+    values = {key: _typed(key, value, options) for key, value in chosen.items()}
+    for key, value in values.items():
+        options[key]._check(key, value)
+    _check_compound_values(default_values() | values)
+    return values
 
 
 def dassl_values(chosen: Mapping[str, Any]) -> Values:

@@ -75,5 +75,5 @@ def count_datasets(listed: str) -> int:
 
 
 def _split(listed: str) -> list[str]:
-    """The name of a single folder may hold a comma."""
-    return [listed] if listed and Path(listed).expanduser().is_dir() else names(listed)
+    """The name of a single folder or table may hold a comma."""
+    return [listed] if listed and Path(listed).expanduser().exists() else names(listed)

@@ -26,10 +26,10 @@ from fed._yaml import changed, flatten
 from fed.clip._backbone import Backbone, load_backbone
 from fed.clip._features import ImageFeatures
 from fed.clip._precision import slow_precision
-from fed.clip._weights import openai_model
+from fed.clip._weights import from_anywhere, openai_model
 from fed.data._dataset import DatasetBase
 from fed.evaluation._federation import Federation
-from fed.evaluation._protocols import check_protocol, make_federation
+from fed.evaluation._protocols import check_protocol, make_federation, with_sites_as_clients
 from fed.evaluation._table import closing_lines, table
 from fed.interop._keys import notices
 
@@ -61,10 +61,11 @@ class Experiment:
         with self._log.listening(), self._timed("set-up"):
             check_protocol(cfg, count_datasets(cfg.DATASET.NAME))
             check_adapters(cfg)
-            self.cfg = cfg = _with_seed(cfg)
+            cfg = _with_seed(cfg)
             datasets = load_datasets(cfg, cfg.DATASET.NAME, loader)
             targets = load_datasets(changed(cfg, _WHOLE), cfg.DATASET.TARGETS, loader)
             first = next(iter(datasets.values()))
+            self.cfg = cfg = with_sites_as_clients(cfg, first)
             backbone = cfg.MODEL.BACKBONE.NAME or getattr(first, "default_backbone", DatasetBase.default_backbone)
             self._clip = clip = load_backbone(backbone, cfg.USE_CUDA, cfg.MODEL.PRECISION, cfg.DATALOADER.MEMORY_GB)
             self._notices = notices(dassl_values(chosen), clip.image._size, clip._preprocessing)
@@ -77,6 +78,7 @@ class Experiment:
         self._notices += unread(cfg, chosen, self._methods) + slow_precision(cfg.MODEL.PRECISION, clip.device)
         self._titles = {"dataset": "+".join(datasets), "backbone": _short(backbone)}
         self._openai_model = openai_model(backbone)
+        self._backbone = from_anywhere(backbone)
 
     def check(self, model_dir: str = "", eval_only: bool = False, epoch: int | None = None) -> Earlier:
         """The rest of what can be refused, which depends on the earlier work that the run builds on."""
@@ -99,10 +101,16 @@ class Experiment:
         class_lists = self._federation.class_lists()
         about = {
             **self._titles,
+            "backbone_source": self._backbone,
             "methods": {method.name: method.node for method in self._methods},
             "class_lists": list(map(vars, class_lists)),
             "clients": {
-                name: {"dataset": client.dataset, "class_list": class_lists.index(client.classes)}
+                name: {
+                    "dataset": client.dataset,
+                    "class_list": class_lists.index(client.classes),
+                    "site": client.site,
+                    "training_images": len(client.train),
+                }
                 for name, client in self._federation.clients.items()
             },
         }

@@ -1,6 +1,7 @@
 """Every config key, with its default. docs/configuration.md says what each means."""
 
 from fed._errors import UserError
+from fed._limits import MOST_CLIENTS
 from fed._options import Option
 from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
 from fed._yaml import Values
@@ -22,6 +23,9 @@ _ENGINE = {
     "DATASET.NUM_SHOTS": Option(-1, at_least=0),
     "DATASET.SUBSAMPLE_CLASSES": Option("all", choices=("all", "base", "new")),
     "DATASET.TEMPLATE": Option(""),
+    "DATASET.LAYOUT": Option("", choices=("", "classes", "sites")),
+    "DATASET.CLASS_NAMES": Option(""),
+    "DATASET.SKIP_UNREADABLE": Option(False),
     "DATALOADER.NUM_WORKERS": Option(4, at_least=0),
     "DATALOADER.CHUNK": Option(0, at_least=0),
     "DATALOADER.MEMORY_GB": Option(0.0, at_least=0),
@@ -46,7 +50,7 @@ _ENGINE = {
     "TRAINER.ROWS": Option(""),
     "FED.MODE": Option("", choices=("", "centralised", "local", "federated")),
     "FED.TRAINER": Option(""),
-    "FED.NUM_CLIENTS": Option(20, at_least=1),
+    "FED.NUM_CLIENTS": Option(20, at_least=1, at_most=MOST_CLIENTS),
     "FED.CLASSES_PER_CLIENT": Option(20, at_least=2),
     "FED.PARTITION": Option("", choices=("", *PARTITIONS)),
     "FED.CLIENTS_PER_DOMAIN": Option(1, at_least=1),
@@ -81,6 +85,7 @@ OPERATIONAL = (
     "RESUME",
     "USE_CUDA",
     "DATASET.ROOT",
+    "DATASET.SKIP_UNREADABLE",
     "DATALOADER.NUM_WORKERS",
     "DATALOADER.CHUNK",
     "DATALOADER.MEMORY_GB",
@@ -99,6 +104,10 @@ def all_options() -> dict[str, Option]:
                 raise UserError(f"{name} is in fedprompt's registry, so it must extend fed.{base.__name__}")
             options |= kind._options()
     return options
+
+
+def default_values() -> Values:
+    return {key: option.default for key, option in all_options().items()}
 
 
 def method_node(key: str) -> str:

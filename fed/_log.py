@@ -20,6 +20,11 @@ class _Console(logging.Handler):
         sys.stdout.flush()
 
 
+class _File(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        raise  # a full disk ends the run with one line, where logging would print a traceback for every record
+
+
 class Log:
     """Messages from before the run folder is known are kept, and open its log."""
 
@@ -45,10 +50,10 @@ class Log:
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[None]:
-        file = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        file = _File(path, encoding="utf-8", errors="backslashreplace")
         self._kept.setTarget(file)
-        self._kept.flush()
         try:
+            self._kept.flush()
             yield
         finally:
             self._kept.setTarget(None)

@@ -28,7 +28,6 @@ from fed.federation._loop import Round, Schedule, rounds_done, run_rounds
 from fed.federation._messages import Message
 from fed.federation._model import Model
 from fed.federation._optimisation import Optimisation, rates
-from fed.federation._server import FedAvg
 from fed.federation._trainer import Classes, Trainer
 from fed.testtime._hook import Hook, clip_prompt
 
@@ -158,11 +157,13 @@ class Method:
             return {}
         if not file.exists():
             scores: Scores = {}
+            by_class = {}
             for test in progress(row.name, "test set", federation.held_out):
                 clients = [self._clients[name] for name in federation.clients_of(test.dataset)]
                 score = score_held_out(self._evaluator, row, self._server, clients, test)
+                by_class[f"{test.dataset}/{test.column}"] = score.pop("classes")
                 scores.setdefault(test.dataset, {})[test.column] = score
-            write_json(file, {"datasets": scores})
+            write_json(file, {"datasets": scores, "classes": by_class})
         return read_json(file)["datasets"]
 
     def _build(self, kind: type[Trainer], clip: Backbone, options: CfgNode) -> Trainer:
@@ -180,13 +181,11 @@ class Method:
     def _assemble(self) -> None:
         """Around the trainer as it stands, which is the model before the first round."""
         cfg, model = self._cfg, self._new_model()
-        training = _optimisation(cfg), cfg.SEED, _augmentation(cfg, self.trainer.clip), self.prox_mu
+        training = optimisation_of(cfg), cfg.SEED, _augmentation(cfg, self.trainer.clip), self.prox_mu
         self._model = model
         self._common = Common(model, self._features, *training, self.start.optimiser if self.start else {})
         self._evaluator = Evaluator(self._common, self._hooks, cfg.TTA.VIEWS, self.lr, cfg.DATALOADER.CHUNK)
-        shared, by_size = model.initial_shared, cfg.FED.WEIGHTS == "size"
-        is_federated = self.mode == "federated"
-        self._server = self.trainer._server(shared, by_size, cfg.SEED) if is_federated else FedAvg(shared, by_size)
+        self._server = model.server(cfg.FED.WEIGHTS == "size", cfg.SEED)
 
     def _check_resumable(self, start: Start) -> None:
         cure = "to start a new training from its weights, name it as MODEL.INIT_WEIGHTS"
@@ -262,7 +261,7 @@ def _row_name(name: str, mode: str, usual_mode: str) -> str:
     return f"Fed{name}" if mode == "federated" else f"{name} ({mode})"
 
 
-def _optimisation(cfg: CfgNode) -> Optimisation:
+def optimisation_of(cfg: CfgNode) -> Optimisation:
     optim, loader = cfg.OPTIM, cfg.DATALOADER.TRAIN_X
     return Optimisation(optim.NAME, optim.MOMENTUM, optim.WEIGHT_DECAY, loader.BATCH_SIZE, loader.DROP_LAST)
 

@@ -20,7 +20,7 @@ from fed._registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed._seeding import digest
 from fed._stages import of_fine_tuning, of_training
 from fed._start import WEIGHTS
-from fed._storage import FORMAT, build_folder, read_json, write_bytes, write_json
+from fed._storage import FORMAT, build_folder, read_json, remove_partial_files, write_bytes, write_json
 from fed._yaml import Values, flatten, names
 from fed.evaluation._federation import Federation
 from fed.federation._loop import rounds_done
@@ -28,6 +28,7 @@ from fed.federation._loop import rounds_done
 RECORD, CONFIG, RESULTS, LOG = "run.json", "config.yaml", "results.json", "log.txt"
 EVENTS = "tensorboard"
 
+_LOCK = ".lock"
 _HASHES = ("images", "test images", "backbone")
 
 
@@ -56,6 +57,10 @@ def keys_of(cfg: CfgNode) -> Values:
     }
 
 
+def only_keys(settings: Values) -> Values:
+    return {key: value for key, value in settings.items() if key not in (*_HASHES, WEIGHTS)}
+
+
 def locate(output_dir: str, dataset: str, trainer: str, settings: Values) -> Path:
     """Fill in OUTPUT_DIR's placeholders. Runs that differ only in their seed have the same {settings}."""
     alike = {key: value for key, value in settings.items() if key not in ("SEED", "images", "test images", WEIGHTS)}
@@ -74,7 +79,7 @@ def claim(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any]
     """Hold the folder for one run: a new one, or the same one again."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise UserError(f"another run is using {folder}; wait for it, or set another OUTPUT_DIR") from None
     except OSError as error:
@@ -86,10 +91,21 @@ def claim(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any]
             write_json(folder / RECORD, {"settings": settings, **about})
         elif changes := differences(stored, settings):
             raise UserError(f"{folder} holds a run with other settings ({changes}); set another OUTPUT_DIR")
+        remove_partial_files(folder)
         if not (folder / CONFIG).exists():
             tree = {"format": FORMAT, **json.loads(json.dumps(cfg))}
             write_bytes(folder / CONFIG, yaml.safe_dump(tree, allow_unicode=True, sort_keys=False).encode())
         yield
+
+
+def is_in_use(folder: Path) -> bool:
+    try:
+        with filelock.FileLock(folder / _LOCK).acquire(blocking=False):
+            return False
+    except filelock.Timeout:
+        return True
+    except OSError:  # a folder that we may not write to
+        return False
 
 
 def obstacle(source: Path, settings: Values, method: Method, finished: bool) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,12 +13,14 @@ from uuid import uuid4
 import platformdirs
 import safetensors
 import safetensors.torch
+import torch
 from filelock import FileLock
 from torch import Tensor
 
 from fed._errors import UserError
 
 FORMAT = 1
+_START_AGAIN = "restore it, or start again with another OUTPUT_DIR"
 
 Tensors = dict[str, Tensor]
 
@@ -35,8 +38,17 @@ def write_bytes(path: Path, content: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename, error.filename2 = str(path), None  # a full disk names no file by itself
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Those that a killed process left. No other process may be writing there."""
+    for partial in filter(Path.is_file, folder.rglob(f".{'[0-9a-f]' * 32}.partial")):
+        partial.unlink()
 
 
 def build_folder(folder: Path, fill: Callable[[Path], object]) -> Path:
@@ -59,20 +71,35 @@ def write_json(path: Path, record: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with _naming_damage(path):
+    with _naming_damage(path, _START_AGAIN):
         return _without_format(json.loads(path.read_bytes()), path)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any] | None = None) -> None:
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    metadata = {"fedprompt": json.dumps({"format": FORMAT, **(record or {})})}
-    write_bytes(path, safetensors.torch.save(copies, metadata))
+    text = json.dumps({"format": FORMAT, **(record or {})})
+    write_bytes(path, safetensors.torch.save(copies, {"fedprompt": text, "checksum": _checksum(text, copies)}))
 
 
-def read_tensors(path: Path) -> tuple[Tensors, dict[str, Any]]:
-    with _naming_damage(path), safetensors.safe_open(path, "pt") as file:
-        record = _without_format(json.loads(file.metadata()["fedprompt"]), path)
-        return {name: file.get_tensor(name) for name in file.keys()}, record  # noqa: SIM118
+def read_tensors(path: Path, verified: bool = True, cure: str = _START_AGAIN) -> tuple[Tensors, dict[str, Any]]:
+    with _naming_damage(path, cure), safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata()
+        record = _without_format(json.loads(metadata["fedprompt"]), path)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if verified and "checksum" in metadata and metadata["checksum"] != _checksum(metadata["fedprompt"], tensors):
+            raise ValueError("its checksum is wrong")
+        return tensors, record
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+
+
+def _checksum(text: str, tensors: Tensors) -> str:
+    total = zlib.crc32(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, zlib.crc32(name.encode(), total))
+    return f"{total:08x}"
 
 
 def _without_format(record: dict[str, Any], path: Path) -> dict[str, Any]:
@@ -82,10 +109,8 @@ def _without_format(record: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def _naming_damage(path: Path) -> Iterator[None]:
+def _naming_damage(path: Path, cure: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
-        raise UserError(
-            f"{path} is missing or damaged ({error}); restore it, or start again with another OUTPUT_DIR"
-        ) from error
+        raise UserError(f"{path} is missing or damaged ({error}); {cure}") from error

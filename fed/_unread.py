@@ -4,11 +4,14 @@ from collections.abc import Iterable, Sequence
 
 from yacs.config import CfgNode
 
+from fed._datasets import FOLDER_DATASET, without_paths
 from fed._keys import all_options, method_node
 from fed._method import Method
 from fed._registry import ADAPTER_REGISTRY
 from fed._yaml import flatten
 from fed.evaluation._protocols import CLIENTS_WITH_OWN_CLASSES
+
+_OF_OWN_DATA = "DATASET.LAYOUT", "DATASET.CLASS_NAMES", "DATASET.SKIP_UNREADABLE"
 
 
 def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> list[str]:
@@ -19,16 +22,17 @@ def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> li
     nodes = [*(method.node for method in methods if method.trains), *(adapter._node() for adapter in adapters)]
     is_brfl, by_domain = cfg.PROTOCOL == "BRFL", cfg.FED.PARTITION == "domain"
     is_dealt = cfg.PROTOCOL == "official" and bool(cfg.FED.PARTITION or modes - {"centralised"})
+    has_own_data = any(FOLDER_DATASET in without_paths(listed) for listed in (cfg.DATASET.NAME, cfg.DATASET.TARGETS))
     follows_named = f"only {cfg.TRAINER.NAME} would use it, and that is not among TRAINER.ROWS"
     is_named_a_row = any(method.is_named for method in methods)
     reasons = {  # by the start of a key: whether it is read, and if not, why
         "FED.NUM_CLIENTS": (
-            is_brfl or (is_dealt and not by_domain),
+            (is_brfl or is_dealt) and not by_domain,
             "this protocol, partition and mode decide the number of clients",
         ),
         "FED.CLIENTS_PER_DOMAIN": (by_domain, "FED.PARTITION is not domain"),
         "FED.ALPHA": (
-            is_brfl or cfg.FED.PARTITION == "dirichlet" or (by_domain and cfg.FED.CLIENTS_PER_DOMAIN > 1),
+            cfg.FED.CLIENTS_PER_DOMAIN > 1 if by_domain else is_brfl or cfg.FED.PARTITION == "dirichlet",
             "it needs PROTOCOL BRFL, FED.PARTITION dirichlet or several clients in a domain",
         ),
         "FED.CLASSES_PER_CLIENT": (cfg.PROTOCOL in CLIENTS_WITH_OWN_CLASSES, "this protocol does not deal classes"),
@@ -42,6 +46,7 @@ def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> li
         "TTA.VIEWS": (adapters, "no adapter runs"),
         "DATALOADER.TRAIN_X.DROP_LAST": (not cfg.FED.TRAINER, "Dassl's own loader feeds FED.TRAINER"),
         "BRFL.": (is_brfl, "the protocol is not BRFL"),
+        **dict.fromkeys(_OF_OWN_DATA, (has_own_data, "it is for your own folders and tables")),
     }
     notices = []
     if "INPUT.TRANSFORMS" in chosen and "normalize" not in cfg.INPUT.TRANSFORMS:

@@ -10,6 +10,7 @@ import yaml
 from yacs.config import CfgNode
 
 from fed._errors import UserError
+from fed._text import read_text
 
 Values = dict[str, Any]  # by dotted key
 
@@ -54,11 +55,14 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def load_yaml(path: Path) -> Any:
+class _TextLoader(_Loader):
+    yaml_implicit_resolvers: dict[Any, Any] = {}
+
+
+def load_yaml(path: Path, as_text: bool = False) -> Any:
+    """With `as_text`, a bare `no` or `007` stays as it is written."""
     try:
-        return yaml.load(path.read_bytes(), _Loader) or {}
-    except OSError as error:
-        raise UserError(f"cannot read the config file {path} ({error.strerror}); check its path") from error
+        return yaml.load(read_text(path, "the config file"), _TextLoader if as_text else _Loader) or {}
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML; mend it at: {' '.join(str(error).split())}") from error
 

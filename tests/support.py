@@ -1,10 +1,13 @@
 """What the tests have in common, beyond the tiny CLIP and images that the contract tests bring."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
 import torch
 
+from fed._config import resolve
+from fed._datasets import load_dataset
 from fed.testing._tiny import (  # noqa: F401
     CLASSES,
     TINY,
@@ -26,6 +29,17 @@ from fed.testing._tiny import (  # noqa: F401
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample data and mini-clip in ../shared")
+
+
+def load_own(path, **keys):
+    chosen = {"TRAINER.NAME": "CoOp", "DATASET.NAME": "ImageFolder", "DATASET.ROOT": path}
+    return load_dataset(resolve(chosen | {f"DATASET.{key}": value for key, value in keys.items()}))
+
+
+def understood(dataset):
+    """The number of images by site, split and class."""
+    splits, sites = {"train": dataset.train_x, "val": dataset.val, "test": dataset.test}, dataset._domains or [""]
+    return Counter((sites[item.domain], split, item.classname) for split, items in splits.items() for item in items)
 
 
 def text_features(clip, contexts, sentences, deep=()):

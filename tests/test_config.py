@@ -60,7 +60,7 @@ def test_any_override_is_taken_in_its_type_or_refused_in_one_line(key, text):
         assert type(value) is type(all_options()[key].default)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_yaml_as_windows_saves_it(tmp_path, encoding):
     text = "# café\nOPTIM:\n  LR: 1e-3\nTTA:\n  METHODS: [COTE]\nINPUT:\n  RRCROP_SCALE: (0.5, 1.0)\nFED:\n"
     (tmp_path / "mine.yaml").write_text(text, encoding, newline="\r\n")

@@ -27,6 +27,9 @@ class FedTPG(Trainer):
     def prompt(self, classes: Classes) -> Prompt | None:
         return self._text_prompt(classes)
 
+    def _contexts(self, classes: Classes) -> dict[str, Tensor]:
+        return {"the generated context": self._text_prompt(classes).context}
+
     def _text_prompt(self, classes: Classes) -> Prompt:
         return Prompt(self.generator(self.clip.text.frozen("{}", classes.names)), class_texts(classes))
 

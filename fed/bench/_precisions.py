@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from yacs.config import CfgNode
 
+from fed._keys import default_values
 from fed._registry import DATASET_REGISTRY
 from fed._yaml import nest
 from fed.bench._measure import Figures, median_seconds
@@ -51,6 +51,6 @@ def precision(half: Backbone, scratch: Path, folder: str = "") -> Figures:
 
 
 def _sample(folder: str) -> tuple[list[Picture], tuple[str, ...]]:
-    dataset = DATASET_REGISTRY._require("ImageFolder")(CfgNode(nest({"DATASET.ROOT": folder, "FED.PARTITION": ""})))
+    dataset = DATASET_REGISTRY._require("ImageFolder")(nest(default_values() | {"DATASET.ROOT": folder}))
     spread = dataset.test[:: -(-len(dataset.test) // _MOST_IMAGES_SCORED)]
     return [Picture.of(datum) for datum in spread], classes_of(dataset, folder).names

@@ -13,7 +13,7 @@ from PIL import Image
 from yacs.config import CfgNode
 
 from fed._errors import UserError
-from fed._keys import all_options
+from fed._keys import default_values
 from fed._options import HasOptions
 from fed._registry import TRAINER_REGISTRY
 from fed._seeding import generator, seeded_torch
@@ -76,7 +76,7 @@ class Setting:
 
 
 def default_options(kind: type[HasOptions]) -> CfgNode:
-    return node(nest({key: option.default for key, option in all_options().items()}), kind._node())
+    return node(nest(default_values()), kind._node())
 
 
 def new_model(clip: Backbone, trainer: str, names: tuple[str, ...], chunk: int = 0) -> Model:

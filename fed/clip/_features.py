@@ -101,10 +101,13 @@ class ImageFeatures:
         else:
             log.info(f"{cost}.")
             return
-        del self._stores["patches"]
+        self.keep_no_patches()
         log.warning(
             f"{cost}. {obstacle}, so they are encoded at every step, which is far slower; to keep them, {cure}."
         )
+
+    def keep_no_patches(self) -> None:
+        del self._stores["patches"]
 
     def prepare(self, images: Sequence[Encodable], parts: Collection[str] = ("features",)) -> None:
         """Bring these parts of these images into the cache, with one pass of the tower for each image."""

@@ -13,7 +13,7 @@ _LARGEST_GRADIENT = 16.0  # on its way into a tower: far from both ends of fp16'
 def slow_precision(precision: str, device: torch.device) -> list[str]:
     if precision == "fp32" or device.type != "cpu":
         return []
-    offered = getattr(torch.cpu, "get_capabilities", dict)()  # which older versions of torch lack
+    offered: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # which older versions of torch lack
     if any(has for instructions, has in offered.items() if instructions.endswith(precision)):
         return []
     return [f"MODEL.PRECISION is {precision}: on a CPU with no instructions for it, that is far slower than fp32."]

@@ -64,7 +64,7 @@ class Store:
 
     def _read(self, shard: Path) -> tuple[list[str], Tensor, list[int]]:
         try:
-            tensors, record = read_tensors(shard)
+            tensors, record = read_tensors(shard, verified=False)  # which would read every row
             return record["keys"], tensors["rows"], record["checksums"]
         except (UserError, KeyError):
             self._discard(shard)

@@ -115,6 +115,9 @@ class TextEncoder:
             return [self.encode(prompt) for prompt in prompts]
         return list(self._encode_packed(prompts).split([len(prompt.texts) for prompt in prompts], dim=-2))
 
+    def _word(self, token: int) -> str:
+        return getattr(self._tokenizer, "tokenizer", self._tokenizer).decode([token]).strip()
+
     def _start_token(self) -> Tensor:
         return self._tower.token_embedding.weight[self._tokenizer([""])[0, 0]]
 

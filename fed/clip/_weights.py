@@ -69,6 +69,12 @@ def load_model(name: str) -> tuple[Any, Any]:
         raise UserError(f"cannot load the weights of backbone {name!r} ({cause}); {_HOW_TO_SUPPLY}") from error
 
 
+def from_anywhere(name: str) -> str:
+    """The same backbone, whatever the working folder."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else name
+
+
 def openai_model(name: str) -> str:
     """The architecture, where the name is sure to give OpenAI's own weights; otherwise nothing."""
     if (path := Path(name).expanduser()).is_file():

@@ -22,6 +22,7 @@ class Datum:
     domain: int = 0
     classname: str = ""
     pixels: np.ndarray | None = field(default=None, compare=False, repr=False, kw_only=True)
+    _identity: str = field(default="", compare=False, repr=False, kw_only=True)  # if the file has been read already
 
 
 class DatasetBase(HasOptions):

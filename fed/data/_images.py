@@ -1,24 +1,31 @@
 """An image without its label, known by its content."""
 
 import hashlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from io import BytesIO
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from fed._errors import UserError
+from fed._progress import progress
 from fed._seeding import digest, generator
+from fed._text import a_few, printable
+from fed.data import _decoding
 from fed.data._corruptions import CORRUPTIONS, corrupt
 from fed.data._dataset import Datum
 
+log = logging.getLogger(__name__)
+
 # Part of every cache key. Raise it when decoding, a corruption or a view comes to give other pixels.
-RENDERING = 1
+RENDERING = 2
 _LARGEST_SMALL_IMAGE = 64
+_READERS, _READ_AT_ONCE = 4, 256
 
 
 @dataclass(frozen=True)
@@ -47,11 +54,11 @@ class Picture:
         pixels = getattr(datum, "pixels", None)  # Dassl's Datum has none
         if pixels is not None:
             return cls(_hash(str(pixels.shape).encode() + pixels.tobytes()), pixels)
+        if identity := getattr(datum, "_identity", ""):
+            return cls(identity, datum.impath)
         with _naming(datum.impath):
             content = Path(datum.impath).read_bytes()
-            image = Image.open(BytesIO(content))
-            image.draft(None, (1, 1))  # a JPEG decodes far faster small, and shows damage all the same
-            image.load()
+            _decoding.check(content)
         return cls(_hash(content), datum.impath)
 
     @cached_property
@@ -68,13 +75,41 @@ class Picture:
             content = Path(path).read_bytes()
             if _hash(content) != self.identity:  # else its features would be cached under the old content
                 raise UserError(f"{path} changed during the run; start the run again")
-            image: Image.Image = Image.open(BytesIO(content))
-            image.getexif()
-            image.info.pop("exif", None)  # or turning would write the block anew, and fail on any odd field in it
-            ImageOps.exif_transpose(image, in_place=True)
-            if image.mode.startswith("I;16"):  # Pillow would clip these to 8 bits, not scale them
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return image.convert("RGB")
+            return _decoding.decode(content)
+
+
+class _UnreadableError(UserError):
+    def __init__(self, path: str, cause: object) -> None:
+        super().__init__(path, str(cause))  # as given, so that it can come back from a worker process
+        self.what = f"{printable(path)} ({cause})"
+
+    def __str__(self) -> str:
+        return f"cannot read the image {self.what}; replace or remove it"
+
+
+def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str = "") -> list[Picture | None]:
+    """All that cannot be read are listed together. With `skip`, None then stands for each."""
+    found: list[Picture | _UnreadableError] = []
+    with ThreadPoolExecutor(_READERS) as threads, progress("Reading images", "image", total=len(items), delay=1) as bar:
+        for first in range(0, len(items), _READ_AT_ONCE):
+            found += threads.map(_picture_or_error, items[first : first + _READ_AT_ONCE])
+            bar.update(len(found) - first)
+    unreadable = [one.what for one in found if isinstance(one, _UnreadableError)]
+    for what in unreadable:
+        log.warning(f"{'Skipped' if skip else 'Cannot read'}: {what}")
+    if unreadable and not skip:
+        images, them = (f"{len(unreadable):,} images, listed above:", "them") if unreadable[1:] else ("the image", "it")
+        otherwise = how_to_skip and f", or {how_to_skip}"
+        raise UserError(f"cannot read {images} {a_few(unreadable, 1)}; replace or remove {them}{otherwise}")
+    return [one if isinstance(one, Picture) else None for one in found]
+
+
+def _picture_or_error(item: Datum) -> Picture | _UnreadableError:
+    try:
+        return Picture.of(item)
+    except _UnreadableError as error:
+        error.__cause__ = error.__context__ = None  # whose tracebacks hold the file's content
+        return error.with_traceback(None)
 
 
 def _hash(content: bytes) -> str:
@@ -85,6 +120,5 @@ def _hash(content: bytes) -> str:
 def _naming(path: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        cause = "not an image that Pillow reads" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise UserError(f"cannot read the image {path} ({cause}); replace or remove it") from error
+    except _decoding.FAILURES as error:
+        raise _UnreadableError(path, getattr(error, "strerror", None) or error) from error

@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from yacs.config import CfgNode
 
 from fed._errors import UserError
+from fed._limits import check_clients
 from fed._seeding import generator
 from fed.data import _partitions
 from fed.data._images import Corruption
@@ -44,24 +46,38 @@ def official(cfg: CfgNode, title: str, dataset: Any, count: int) -> Federation:
     for split in ("train", "test", cfg.TEST.SPLIT):
         if not items[split]:
             raise UserError(f"{title} has no {split} images; add some, or use PROTOCOL BRFL")
-    domains = _domain_names(title, dataset) if cfg.FED.PARTITION == "domain" else {}
+    domains = _domain_names(title, dataset) if cfg.FED.PARTITION == "domain" else []
+    check_clients(len(domains) * cfg.FED.CLIENTS_PER_DOMAIN, "FED.CLIENTS_PER_DOMAIN")
     train, test = read_examples(items["train"]), read_examples(items["test"])
     pools = {"train": train, "val": test if val_is_test(dataset) else read_examples(items["val"] or ()), "test": test}
     rng = generator(cfg.SEED, "partition")
     shares = _shares(cfg, list(pools.values()), count, rng)
-    # By domain, each is a column of the table.
-    columns = [name for name in domains.values() for _ in range(cfg.FED.CLIENTS_PER_DOMAIN)] or ["accuracy"] * count
+    sites = [name for name in domains for _ in range(cfg.FED.CLIENTS_PER_DOMAIN)] or [""] * count
     clients = []
-    for share, column in zip(shares, columns, strict=True):
+    for share, site in zip(shares, sites, strict=True):
         scored = _at(pools[cfg.TEST.SPLIT], rng.permutation(getattr(share, cfg.TEST.SPLIT)))
         if not (scored and len(share.train)):
             lacking = cfg.TEST.SPLIT if len(share.train) else "training"
             if domains:
-                raise UserError(f"a client of the domain {column!r} gets no {lacking} image; add some")
+                raise UserError(f"a client of the site {site!r} gets no {lacking} image; add some")
             raise UserError(f"some of the {count} clients get no {lacking} image; lower FED.NUM_CLIENTS")
         val = [] if val_is_test(dataset) else _at(pools["val"], share.val)
-        clients.append(ClientData(title, classes, _at(train, share.train), {column: scored}, val))
+        column = f"{site}/" if site in ("avg", "local") else site or "accuracy"  # those two have a meaning of their own
+        clients.append(ClientData(title, classes, _at(train, share.train), {column: scored}, val, site))
     return Federation.numbering(clients)
+
+
+def brfl_by_site(cfg: CfgNode, title: str, dataset: Any) -> Federation:
+    """BRFL's streams for clients that are real, and keep their own splits."""
+    clients = list(official(cfg, title, dataset, 0).clients.values())
+    held_out = [scored for client in clients for scored in client.streams.values()]
+    corruption = Corruption(cfg.SEED, cfg.BRFL.SEVERITY, cfg.BRFL.PARAMETER_SET)
+    return Federation.numbering(
+        [
+            replace(client, streams=shifted_streams(held_out, at, corruption, generator(cfg.SEED, "streams", at)))
+            for at, client in enumerate(clients)
+        ]
+    )
 
 
 def _shares(
@@ -79,16 +95,12 @@ def _shares(
     return _partitions.iid(labels, count, rng)
 
 
-def _domain_names(title: str, dataset: Any) -> dict[int, str]:
+def _domain_names(title: str, dataset: Any) -> list[str]:
     numbers = sorted({item.domain for items in (dataset.train_x, dataset.val, dataset.test) for item in items or ()})
     if len(numbers) < 2:
-        raise UserError(
-            f"{title} has one domain; give a folder laid out as DOMAIN/CLASS/IMAGE, or another FED.PARTITION"
-        )
+        raise UserError(f"{title} has one site; give a folder laid out as SITE/CLASS/IMAGE, or another FED.PARTITION")
     given = getattr(dataset, "_domains", ())
-    names = {number: given[number] if given else f"domain {number}" for number in numbers}
-    # Those two are columns with a meaning of their own.
-    return {number: f"{name}/" if name in ("avg", "local") else name for number, name in names.items()}
+    return [given[number] if given else f"domain {number}" for number in numbers]
 
 
 def _deal(name: str, shifted: list[Example], held_out: list[list[Example]], seed: int) -> list[list[Example]]:

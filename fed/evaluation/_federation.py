@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fed._errors import UserError
-from fed._progress import progress
+from fed._limits import check_classes, check_clients
 from fed._seeding import digest
 from fed.data._dataset import DatasetBase, Datum
-from fed.data._images import Picture
+from fed.data._images import read_pictures
 from fed.data._streams import Example, Streams
 from fed.federation._trainer import Classes
 
@@ -20,6 +20,7 @@ class ClientData:
     train: list[Example]
     streams: Streams  # one that is empty is not scored
     val: Sequence[Example] = ()  # watched during training
+    site: str = ""
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Federation:
 
     @classmethod
     def numbering(cls, clients: Sequence[ClientData], held_out: Sequence[HeldOut] = ()) -> "Federation":
+        check_clients(len(clients), "this protocol")
         digits = len(str(len(clients) - 1))
         return cls({f"{number:0{digits}}": client for number, client in enumerate(clients)}, held_out)
 
@@ -59,16 +61,13 @@ class Federation:
 
     def pooled(self) -> tuple[Classes, list[Example]]:
         """All training images as one holder would have them, with the clients' class lists joined."""
-        names: list[str] = []
         offsets: dict[tuple[str, Classes], int] = {}
-        examples = []
+        examples, count = [], 0
         for client in self.clients.values():
             if (class_list := (client.dataset, client.classes)) not in offsets:
-                offsets[class_list] = len(names)
-                names += client.classes.names
+                offsets[class_list], count = count, count + len(client.classes.names)
             examples += [replace(example, label=example.label + offsets[class_list]) for example in client.train]
-        template, *others = {client.classes.template for client in self.clients.values()}
-        return Classes(tuple(names), DatasetBase.template if others else template), examples
+        return Classes._joining([classes for _, classes in offsets]), examples
 
     def training_identity(self) -> str:
         """Of the images, labels and class names, wherever they lie."""
@@ -80,8 +79,9 @@ class Federation:
 
 def read_examples(items: Iterable[Datum]) -> list[Example]:
     """In order of content, so that no path or listing order reaches a result."""
-    read = progress("Reading images", "image", list(items), delay=1)
-    examples = [Example(Picture.of(item), item.label, item.domain) for item in read]
+    listed = list(items)
+    read = zip(filter(None, read_pictures(listed)), listed, strict=True)
+    examples = [Example(picture, item.label, item.domain) for picture, item in read]
     return sorted(examples, key=lambda example: (example.picture.identity, example.label, example.domain))
 
 
@@ -91,6 +91,7 @@ def classes_of(dataset: Any, title: str, template: str = "") -> Classes:
     names = {item.label: item.classname.replace("_", " ") for item in items}
     if len(names) < 2:
         raise UserError(f"{title} has images of {len(names)} classes; it needs two or more")
+    check_classes(len(names), title)
     for label in range(len(names)):
         if label not in names:
             raise UserError(f"{title} has no image with label {label}; number its classes from 0, with no gaps")

@@ -8,6 +8,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from fed._errors import UserError
+from fed._yaml import changed
 from fed.evaluation import _by_class, _by_image
 from fed.evaluation._federation import Federation, val_is_test
 
@@ -34,7 +35,7 @@ def check_protocol(cfg: CfgNode, datasets: int) -> None:
             protocol in BASE_TO_NEW and cfg.DATASET.SUBSAMPLE_CLASSES != "all"
         ),
         "has its own partition; drop FED.PARTITION, or use PROTOCOL official": (
-            protocol != "official" and fed.PARTITION not in ("", "dirichlet" if is_brfl else "")
+            protocol != "official" and fed.PARTITION not in (("", "dirichlet", "domain") if is_brfl else ("",))
         ),
         "pools the training and test images, so it has no few-shot setting; "
         "drop DATASET.NUM_SHOTS, or use PROTOCOL official": is_brfl and cfg.DATASET.NUM_SHOTS > 0,
@@ -43,6 +44,13 @@ def check_protocol(cfg: CfgNode, datasets: int) -> None:
     for mistake, is_made in mistakes.items():
         if is_made:
             raise UserError(f"PROTOCOL {protocol} {mistake}")
+
+
+def with_sites_as_clients(cfg: CfgNode, dataset: Any) -> CfgNode:
+    """Data that comes from named sites is dealt by them, unless another partition is named."""
+    is_open = cfg.PROTOCOL in ("official", "BRFL") and not cfg.FED.PARTITION
+    sites = getattr(dataset, "_domains", ())
+    return changed(cfg, {"FED.PARTITION": "domain"}) if is_open and sites else cfg
 
 
 def make_federation(
@@ -54,6 +62,8 @@ def make_federation(
             raise UserError(f"the val images of {title} are its test images; choose settings on another dataset")
     title, dataset = next(iter(datasets.items()))
     match cfg.PROTOCOL:
+        case "BRFL" if cfg.FED.PARTITION == "domain":
+            return _by_image.brfl_by_site(cfg, title, dataset)
         case "BRFL":
             return _by_image.brfl(cfg, title, dataset)
         case "base2new":

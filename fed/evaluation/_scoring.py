@@ -1,6 +1,6 @@
 """The one evaluator. On a client's own streams it runs on the client, and only counts and readings leave it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,17 +11,19 @@ import torch
 from torch import Tensor
 
 from fed._storage import Tensors, read_json, write_json
-from fed.clip._together import Routine, alone
+from fed.clip._together import Result, Routine, alone
+from fed.data._images import Picture
 from fed.data._streams import Example
 from fed.evaluation._federation import ClientData, HeldOut
 from fed.federation._client import Client, Common
 from fed.federation._messages import Message
+from fed.federation._model import Model
 from fed.federation._server import FedAvg
 from fed.federation._trainer import Classes
-from fed.testtime._adapter import Deployed, Stream
+from fed.testtime._adapter import Deployed, Readings, Stream
 from fed.testtime._hook import Hook, clip_prompt
 
-Score = dict[str, Any]  # correct, total, accuracy and an adapter's readings
+Score = dict[str, Any]  # correct, total, accuracy, an adapter's readings, and at first the counts by class
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,11 @@ class Evaluator:
     def score(
         self, row: Row, trained: Tensors, own: Tensors, classes: Classes, examples: Sequence[Example], *occasion: str
     ) -> Score:
+        return self.alone(partial(self.scoring, row, trained, own, classes, examples, *occasion))
+
+    def alone(self, work: Callable[[], Routine[Result]]) -> Result:
         clip = self.common.model.trainer.clip
-        return clip._budget.retrying(
-            lambda: alone(clip.text, self.scoring(row, trained, own, classes, examples, *occasion))
-        )
+        return clip._budget.retrying(lambda: alone(clip.text, work()))
 
     def scoring(
         self,
@@ -65,11 +68,24 @@ class Evaluator:
         """
         common, pictures = self.common, [example.picture for example in examples]
         if not row.adapter:
-            return count_correct(common.model.logits(own, classes, common.features.batch(pictures)), examples)
-        stream = Stream(pictures, common.features, common.seed, self.views, known)
-        deployed = self._deployed(trained, own, classes)
-        probabilities, readings = yield from self.hooks[row.adapter].running(deployed, stream, common.seed, *occasion)
-        return readings | count_correct(probabilities, examples)
+            return count_correct(common.model.logits(own, classes, common.features.batch(pictures)), examples, classes)
+        adapting = self.adapting(row.adapter, trained, own, classes, pictures, *occasion, known=known)
+        probabilities, readings = yield from adapting
+        return readings | count_correct(probabilities, examples, classes)
+
+    def adapting(
+        self,
+        adapter: str,
+        trained: Tensors,
+        own: Tensors,
+        classes: Classes,
+        pictures: Sequence[Picture],
+        *occasion: str,
+        known: Tensors | None = None,
+    ) -> Routine[tuple[Tensor, Readings]]:
+        seed = self.common.seed
+        stream = Stream(pictures, self.common.features, seed, self.views, known)
+        return self.hooks[adapter].running(self._deployed(trained, own, classes), stream, seed, *occasion)
 
     def _deployed(self, trained: Tensors, own: Tensors, classes: Classes) -> Deployed:
         model = self.common.model
@@ -91,7 +107,9 @@ class TestedClient(Client):
         if not self._val:
             return Message()
         state = self.trained(message.tensors)
-        return Message(values=self._evaluator.score(Row(""), state, state, self.classes, self._val))
+        score = self._evaluator.score(Row(""), state, state, self.classes, self._val)
+        del score["classes"]
+        return Message(values=score)
 
     def cohort_size(self, verb: str, message: Message) -> int:
         hook = self._evaluator.hooks.get(message.values["adapter"]) if verb == "score" else None
@@ -112,7 +130,8 @@ class TestedClient(Client):
         for name, examples in self._streams.items():
             if examples:
                 scores[name] = yield from scoring(examples, self.name, name)
-        write_json(self._scores_file(row), {"streams": scores})
+        by_class = {name: score.pop("classes") for name, score in scores.items()}  # which stay on the client
+        write_json(self._scores_file(row), {"streams": scores, "classes": by_class})
         return Message(values=scores)
 
     def _scores_file(self, row: Row) -> Path:
@@ -138,16 +157,32 @@ def score_held_out(
             )
             for one in clients
         }
-        return {"accuracy": fmean(score["accuracy"] for score in scores.values()), "clients": scores}
-    states = [client.trained(server.shared) for client in clients]
-    state = server.shared | {
-        name: torch.stack([one[name].to(initial.device, torch.float64) for one in states]).mean(0).to(initial.dtype)
-        for name, initial in model.initial_personal.items()
-    }
+        by_class = summed(pair for score in scores.values() for pair in score.pop("classes").items())
+        accuracy = fmean(score["accuracy"] for score in scores.values())
+        return {"accuracy": accuracy, "clients": scores, "classes": by_class}
+    state = server.shared | mean_state(model, [client.trained(server.shared) for client in clients])
     return evaluator.score(row, state, state, test.classes, test.examples, *place)
 
 
-def count_correct(scores: Tensor, examples: Sequence[Example]) -> Score:
-    predicted = scores.argmax(1).tolist()
-    correct = sum(label == example.label for label, example in zip(predicted, examples, strict=True))
-    return {"correct": correct, "total": len(examples), "accuracy": 100 * correct / len(examples)}
+def mean_state(model: Model, states: Sequence[Tensors]) -> Tensors:
+    """Of the tensors that clients keep."""
+    return {
+        name: torch.stack([one[name].to(initial.device, torch.float64) for one in states]).mean(0).to(initial.dtype)
+        for name, initial in model.initial_personal.items()
+    }
+
+
+def count_correct(scores: Tensor, examples: Sequence[Example], classes: Classes) -> Score:
+    predicted = zip(scores.argmax(1).tolist(), examples, strict=True)
+    by_class = summed((classes.names[one.label], (label == one.label, 1)) for label, one in predicted)
+    correct = sum(right for right, _ in by_class.values())
+    return {"correct": correct, "total": len(examples), "accuracy": 100 * correct / len(examples), "classes": by_class}
+
+
+def summed(counts: Iterable[tuple[str, Sequence[int]]]) -> dict[str, tuple[int, int]]:
+    """The correct answers and the images of each class."""
+    sums: dict[str, tuple[int, int]] = {}
+    for name, (correct, total) in counts:
+        before = sums.get(name, (0, 0))
+        sums[name] = before[0] + correct, before[1] + total
+    return sums

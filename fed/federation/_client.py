@@ -24,6 +24,7 @@ from fed.federation._state import KeptState, State
 from fed.federation._trainer import Classes
 
 PERSONALISED = "personalised.safetensors"
+UNTRAINED = "untrained.safetensors"  # the personal tensors of a client that no round has drawn
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Client:
             model.load(shared | self.personal)
             model.trainer.train()
             model.trainer.observe(self._images)
+            write_tensors(self.folder / UNTRAINED, model.personal())  # for predictions, which have no images to observe
             return shared | model.personal()
 
     def personalise(self, message: Message) -> Routine[Message]:

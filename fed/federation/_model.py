@@ -13,6 +13,7 @@ from fed._storage import Tensors
 from fed.clip._batch import Batch
 from fed.clip._text import Prompt
 from fed.clip._together import Routine, alone, through_tower
+from fed.federation._server import FedAvg
 from fed.federation._trainer import Classes, Trainer
 
 _FEATURES_AT_ONCE = 4096
@@ -89,14 +90,19 @@ class Model:
             return add_up(None)
         return (yield from through_tower(self.trainer._learned_prompt(classes), add_up))
 
-    def logits(self, state: Tensors, classes: Classes, batch: Batch) -> Tensor:
-        return self.trainer.clip._budget.retrying(partial(self._logits, state, classes, batch))
+    def server(self, by_size: bool, seed: int) -> FedAvg:
+        shared = self.initial_shared
+        return self.trainer._server(shared, by_size, seed) if self._mode == "federated" else FedAvg(shared, by_size)
+
+    def logits(self, state: Tensors, classes: Classes, batch: Batch, whole: Batch | None = None) -> Tensor:
+        """`whole` is the test set, if the batch is only a part of it."""
+        return self.trainer.clip._budget.retrying(partial(self._logits, state, classes, batch, whole or batch))
 
     @torch.no_grad()
-    def _logits(self, state: Tensors, classes: Classes, batch: Batch) -> Tensor:
+    def _logits(self, state: Tensors, classes: Classes, batch: Batch, whole: Batch) -> Tensor:
         self.load(state)
         trainer, size = self.trainer.eval(), self._chunk_size(classes)
-        trainer.observe(batch)
+        trainer.observe(whole)
         firsts = progress("Scoring", "chunk", range(0, len(batch), size), delay=2)
         with self._knowing(trainer._class_features(classes) if trainer._shares_tower_calls() else None):
             return torch.cat([trainer.logits(classes, batch[first : first + size]) for first in firsts])
@@ -107,6 +113,17 @@ class Model:
         self.trainer.eval()
         prompt = self.trainer.prompt(classes)
         return prompt and prompt.with_context(prompt.context.detach().clone())
+
+    @torch.no_grad()
+    def contexts(self, state: Tensors, classes: Classes) -> Tensors:
+        """Each is [M, D]. Of a context for each class, only the first is given."""
+        self.load(state)
+        found = self.trainer.eval()._contexts(classes)
+        return {
+            name if tokens.ndim == 2 else f"{name}[0]": tokens.view(-1, *tokens.shape[-2:])[0]
+            for name, tokens in found.items()
+            if tokens.ndim > 1 and tokens.shape[-1] == self.trainer.clip.text.width
+        }
 
     @contextmanager
     def _knowing(self, class_features: Tensor | None) -> Iterator[None]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from fed._storage import Tensors, read_tensors, write_tensors
+from fed._storage import Tensors, read_tensors, under, write_tensors
 
 
 class State(NamedTuple):
@@ -25,7 +25,7 @@ class KeptState:
         if self._held is not None:
             return self._held
         tensors = read_tensors(self._file(self.round))[0]
-        return State(*(_under(f"{part}/", tensors) for part in State._fields))
+        return State(*(under(f"{part}/", tensors) for part in State._fields))
 
     def put(self, state: State, round_number: int) -> None:
         self._held, self.round = state, round_number
@@ -60,7 +60,3 @@ class KeptState:
 
     def _file(self, round_number: int) -> Path:
         return self._folder / f"round-{round_number}.safetensors"
-
-
-def _under(prefix: str, tensors: Tensors) -> Tensors:
-    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}

@@ -1,5 +1,6 @@
 """What a method defines. The loops are the engine's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -21,6 +22,11 @@ class Classes:
 
     names: tuple[str, ...]
     template: str = "a photo of a {}."
+
+    @classmethod
+    def _joining(cls, lists: Sequence["Classes"]) -> "Classes":
+        template, *others = {classes.template for classes in lists}
+        return cls(tuple(name for classes in lists for name in classes.names), cls.template if others else template)
 
 
 class Trainer(HasOptions, nn.Module):
@@ -87,6 +93,12 @@ class Trainer(HasOptions, nn.Module):
     def _has_prompt(cls, options: CfgNode) -> bool:
         """Whether `prompt` gives one, for when no backbone is loaded yet."""
         return cls.prompt is not Trainer.prompt
+
+    def _contexts(self, classes: Classes) -> Tensors:
+        """The learned tokens, by name, for a user to look at."""
+        named = {name: tensor for name, tensor in self.named_parameters() if name.endswith("ctx")}
+        prompt = None if named or not list(self.parameters()) else self.prompt(classes)
+        return {"the context": prompt.context} if prompt else dict(named)
 
     def _own_rates(self) -> dict[str, float]:
         """Attributes that train at a constant rate of their own."""

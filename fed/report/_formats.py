@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tabulate import tabulate
 
+from fed._text import no_formula
 from fed.evaluation._table import heading
 from fed.report._tables import Figure, Table
 
@@ -61,7 +62,7 @@ def as_csv(tables: Sequence[Table]) -> str:
             about = [table.dataset, results["backbone"], results["protocol"], results["split"], line.series.label]
             for column, figure in line.figures.items():
                 numbers = ["" if one is None else f"{one:.4f}" for one in (figure.mean, figure.deviation, figure.paper)]
-                writer.writerow([*map(_no_formula, [*about, column]), len(line.series.runs), *numbers])
+                writer.writerow([*map(no_formula, [*about, column]), len(line.series.runs), *numbers])
     return text.getvalue().removesuffix("\n")
 
 
@@ -93,8 +94,3 @@ def _markdown(text: str) -> str:
 
 def _latex(text: str) -> str:
     return " ".join(text.split()).translate(_LATEX)
-
-
-def _no_formula(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -48,7 +48,19 @@ def test_domains_are_columns_and_spellings_are_one_class(sites, backbone, tmp_pa
 
 
 def test_a_folder_without_domains_is_refused(train, refusal):
-    assert "needs DOMAIN/CLASS/IMAGE" in refusal(train, "run", *OFFICIAL, "FED.PARTITION", "domain")
+    assert "needs SITE/CLASS/IMAGE" in refusal(train, "run", *OFFICIAL, "FED.PARTITION", "domain")
+
+
+@pytest.mark.parametrize("protocol", ["official", "BRFL"])
+def test_sites_are_the_clients_unless_another_partition_is_named(sites, backbone, tmp_path, protocol):
+    keys = ["PROTOCOL", protocol, "FED.ROUNDS", 1, "FED.NUM_CLIENTS", 2]
+    results = support.train(sites, backbone, tmp_path / "sites", *keys, trainer="PromptFL")
+    assert results["training_images"] == {"0": 25, "1": 30, "2": 24}
+    tested = [next(iter(streams.values()))["total"] for streams in results["clients"]["PromptFL"].values()]
+    assert tested == [15, 18, 14]
+    assert ("ooc" in results["methods"]["PromptFL"]) == (protocol == "BRFL")
+    pooled = support.train(sites, backbone, tmp_path / "pool", *keys, "FED.PARTITION", "dirichlet", trainer="PromptFL")
+    assert pooled["num_clients"] == 2
 
 
 @pytest.mark.parametrize("trainer", ["PromptFL", "pFedMoAP", "FedCSAP"])

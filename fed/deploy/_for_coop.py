@@ -1,6 +1,5 @@
-"""`fedprompt export`."""
+"""A run's context as a checkpoint that CoOp's own train.py loads."""
 
-import argparse
 import shlex
 from pathlib import Path
 
@@ -8,34 +7,25 @@ from fed._config import WRAPPER
 from fed._errors import UserError, unknown
 from fed._method import CHECKPOINT
 from fed._registry import TRAINER_REGISTRY
-from fed._run_folder import CONFIG, RECORD, RESULTS
-from fed._storage import Tensors, read_json, read_tensors
-from fed._yaml import Values, read_yaml
-from fed.federation._client import PERSONALISED
-from fed.federation._state import KeptState, State
+from fed._run_folder import RESULTS
+from fed._storage import Tensors
+from fed._yaml import Values
+from fed.deploy._run import StoredRun
 from fed.interop import _checkpoints
 
 _META_NET = {f"meta_net.linear{layer}.{part}" for layer in (1, 2) for part in ("weight", "bias")}
 _STOCK_TENSORS = {"CoOp": {"ctx"}, "CoCoOp": {"ctx", *_META_NET}}
 
 
-def export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    """Write a run's context as a checkpoint that CoOp's own train.py loads."""
-    parser.add_argument("run", type=Path, help="a finished run's folder")
-    parser.add_argument("destination", type=Path, help="the folder to give to CoOp as --model-dir")
-    parser.add_argument("--format", choices=["coop"], required=True)
-    parser.add_argument("--method", default="", help="which, if the run trained several")
-    parser.add_argument("--client", default="", help="that client's own model in place of the global one")
-    args = parser.parse_args(arguments)
-
-    run, destination = args.run.expanduser(), args.destination.expanduser()
-    if not (run / RESULTS).is_file():
-        raise UserError(f"{run} holds no finished run; give the folder that holds {RESULTS}")
-    record, values = read_json(run / RECORD), read_yaml(run / CONFIG)
-    method = _method(run, list(record["methods"]), args.method)
-    tensors, progress = read_tensors(run / method / CHECKPOINT)
-    if args.client:
-        tensors |= _own_tensors(run / method / "clients", args.client, list(record["clients"]), progress["clients"])
+def export_for_coop(folder: Path, destination: Path, method: str, client: str) -> None:
+    if not (folder / RESULTS).is_file():
+        raise UserError(f"{folder} holds no finished run; give the folder that holds {RESULTS}")
+    run = StoredRun(folder)
+    record, values = run.record, run.values
+    method = _method(folder, list(record["methods"]), method)
+    tensors, progress = run.checkpoint(method)
+    if client := client and run.client(client):
+        tensors |= run.personalised(method, client) or run.personal(method, client, progress["clients"].get(client, 0))
     if not tensors:
         raise UserError(f"{method} has no global model, since each client trained alone; name one with --client")
     node, epoch = record["methods"][method], len(progress["history"])
@@ -49,7 +39,7 @@ def export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     origin = record["settings"]["backbone"], values["PROTOCOL"]
     for model, state in by_model.items():
         print(f"Wrote {_checkpoints.write(destination / model, state, epoch, *origin)}")
-    if values["PROTOCOL"] == "BRFL":
+    if values["PROTOCOL"] == "BRFL" and values["FED.PARTITION"] != "domain":
         print(
             "It was trained under BRFL, on some of its dataset's official test images, so a score on those is unfair."
         )
@@ -66,17 +56,6 @@ def _method(run: Path, methods: list[str], asked: str) -> str:
     if not asked and len(trained) > 1:
         raise UserError(f"{run} trained {', '.join(trained)}; name one with --method")
     return asked or trained[0]
-
-
-def _own_tensors(folder: Path, asked: str, clients: list[str], rounds: dict[str, int]) -> Tensors:
-    client = {name.lstrip("0"): name for name in clients}.get(asked.lstrip("0"))
-    if client is None:
-        raise UserError(f"the run has no client {asked!r}; pass --client with one from {clients[0]} to {clients[-1]}")
-    if (folder / client / PERSONALISED).is_file():
-        return read_tensors(folder / client / PERSONALISED)[0]
-    state = KeptState(State({}, {}), folder / client, in_memory=True)
-    state.restore(rounds.get(client, 0))
-    return state.get().personal
 
 
 def _by_registered_model(tensors: Tensors) -> dict[str, Tensors]:

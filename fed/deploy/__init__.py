@@ -1,0 +1,1 @@
+"""Using a finished run: predictions, the portable export, and a look inside."""

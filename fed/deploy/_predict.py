@@ -1,0 +1,109 @@
+"""`fedprompt predict`."""
+
+import argparse
+import csv
+import io
+import json
+from pathlib import Path
+
+from tabulate import tabulate
+
+from fed._errors import UserError
+from fed._storage import FORMAT, write_bytes
+from fed._text import no_formula, printable, read_text
+from fed._yaml import names
+from fed.deploy._predictor import Predictions, Predictor
+
+_SUFFIXES = {".txt": "text", ".csv": "csv", ".json": "json"}
+
+
+def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    """Label images with a finished run, or with an export."""
+    parser.add_argument("run", help="a run folder, or a file that `fedprompt export` wrote")
+    parser.add_argument("images", nargs="+", metavar="IMAGES", help="files, and folders with images at any depth")
+    parser.add_argument("--client", default="", help="a site or a client's number, in place of the global model")
+    parser.add_argument("--method", default="", help="which, if the run trained several")
+    parser.add_argument("--adapter", default="", help="adapt to these images first, as one stream")
+    parser.add_argument("--classes", default="", help="other names: a comma list, or a file with one on each line")
+    parser.add_argument("--top-k", type=int, default=1, metavar="K", help="how many classes to give for each image")
+    parser.add_argument("--backbone", default="", help="where the same weights are now")
+    parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="a config key")
+    parser.add_argument("--skip-unreadable", action="store_true", help="list such images, and go on")
+    parser.add_argument("--format", choices=list(_SUFFIXES.values()), help="by default the output's suffix, or text")
+    parser.add_argument("--output", "-o", metavar="FILE", help="in place of the terminal")
+    args = parser.parse_intermixed_args(arguments)
+    output = Path(args.output).expanduser() if args.output else None
+    if not (style := args.format or (_SUFFIXES.get(output.suffix.lower()) if output else "text")):
+        raise UserError(f"the name {output} gives no format; end it in {', '.join(_SUFFIXES)}, or pass --format")
+    if output:
+        _require_writable(output)
+
+    choices = {name: getattr(args, name) for name in ("client", "method", "adapter", "backbone")}
+    predictor = Predictor(args.run, classes=_classes(args.classes), settings=dict(args.set), **choices)
+    predictions = predictor.predict(args.images, top_k=args.top_k, skip_unreadable=args.skip_unreadable)
+    text = {"text": _as_text, "csv": _as_csv, "json": _as_json}[style](predictions)
+    if output is None:
+        print(text)
+        return
+    # Excel takes a CSV for UTF-8 only by its mark.
+    write_bytes(output, f"{text}\n".encode("utf-8-sig" if style == "csv" else "utf-8", "backslashreplace"))
+    print("\n".join([f"Wrote {len(predictions):,} predictions to {output}", *_readings(predictions)]))
+
+
+def _require_writable(output: Path) -> None:
+    """Found out now, and not after all the work."""
+    if output.is_dir():
+        raise UserError(f"{output} is a folder; name a file in it")
+    trial = output.with_name(f".{output.name}.trial")
+    write_bytes(trial, b"")
+    trial.unlink()
+
+
+def _classes(given: str) -> list[str]:
+    file = Path(given).expanduser()
+    if "," in given or not given:
+        return names(given)
+    if not file.is_file():
+        raise UserError(f"--classes {given} is no file and no list; give names with commas between them")
+    return [line for line in read_text(file, "the list of classes").splitlines() if line.strip()]
+
+
+def _rows(predictions: Predictions, digits: int) -> tuple[list[str], list[list[str]]]:
+    ranks = ["", *(f"_{rank}" for rank in range(2, len(predictions[0].top) + 1))]
+    headings = ["path", *(f"{column}{rank}" for rank in ranks for column in ("label", "probability"))]
+    return headings, [
+        [str(one.image), *(cell for name, value in one.top for cell in (name, f"{value:.{digits}f}"))]
+        for one in predictions
+    ]
+
+
+def _readings(predictions: Predictions) -> list[str]:
+    shown = {name: value if isinstance(value, str) else f"{value:.3g}" for name, value in predictions.readings.items()}
+    return [f"{name}: {value}" for name, value in shown.items()]
+
+
+def _as_text(predictions: Predictions) -> str:
+    headings, rows = _rows(predictions, 3)
+    table = tabulate([list(map(printable, row)) for row in rows], headings, disable_numparse=True)
+    return "\n\n".join(filter(None, [table, "\n".join(_readings(predictions))]))
+
+
+def _as_csv(predictions: Predictions) -> str:
+    headings, rows = _rows(predictions, 6)
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([headings, *(map(no_formula, row) for row in rows)])
+    return text.getvalue().removesuffix("\n")
+
+
+def _as_json(predictions: Predictions) -> str:
+    listed = [
+        {
+            "path": str(one.image),
+            "label": one.label,
+            "top": [{"label": name, "probability": value} for name, value in one.top],
+        }
+        for one in predictions
+    ]
+    skipped = list(map(str, predictions.skipped))
+    found = {"format": FORMAT, "predictions": listed, "readings": predictions.readings, "skipped": skipped}
+    return json.dumps(found, indent=1)

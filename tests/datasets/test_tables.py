@@ -1,0 +1,131 @@
+"""A CSV of images, and the table of class names."""
+
+import csv
+import io
+import random
+import unicodedata
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fed import UserError
+from fed.datasets._tables import read_image_table
+from support import load_own, understood, write_images
+
+PLACES = ["north/crème", "north/tea, green", "south/crème", "south/tea, green"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_images(tmp_path_factory.mktemp("table"), PLACES, each=4)
+
+
+def rows(folder):
+    files = sorted(file.relative_to(folder) for file in folder.rglob("*.png"))
+    random.Random(0).shuffle(files)
+    return [[str(file), file.parts[1], file.parts[0]] for file in files]
+
+
+def written(table, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(table)
+    return text.getvalue()
+
+
+def contents(dataset):
+    return dataset.train_x, dataset.val, dataset.test, dataset._domains
+
+
+@pytest.mark.parametrize(
+    ("encoding", "delimiter", "above", "change"),
+    [
+        ("utf-8", ",", "", str),
+        ("utf-8-sig", ";", "sep=;\r\n", str),
+        ("cp1252", ";", "Our photos;;\r\n;;\r\n", lambda cell: cell.replace("/", "\\")),
+        ("utf-16", "\t", "", lambda cell: f" {cell} "),
+        ("utf-8", ",", "", lambda cell: unicodedata.normalize("NFD", cell)),
+    ],
+)
+def test_a_table_as_spreadsheets_save_it_equals_the_folder(folder, encoding, delimiter, above, change):
+    table = [["", "File Name", "Label", "Site", "Notes"], *(["7", *map(change, row)] for row in rows(folder)), [""] * 5]
+    (folder / "list.csv").write_bytes((above + written(table, delimiter=delimiter)).encode(encoding))
+    assert contents(load_own(folder / "list.csv")) == contents(load_own(folder))
+
+
+def test_two_columns_need_no_headings_and_a_split_column_is_kept(folder, tmp_path):
+    file = tmp_path / "list.csv"
+    file.write_text(written([folder / path, label] for path, label, _ in rows(folder)), "utf-8")
+    assert contents(load_own(file))[3] == ()
+    assert sum(understood(load_own(file)).values()) == 16
+    table = [[folder / path, label, "Test" if path.endswith("0.png") else "train"] for path, label, _ in rows(folder)]
+    file.write_text(written([["path", "label", "split"], *table, table[0]]), "utf-8")
+    sizes = {
+        ("", split, name): count for split, count in (("train", 6), ("test", 2)) for name in ("crème", "tea, green")
+    }
+    assert understood(load_own(file)) == sizes
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "no line of headings"),
+        ("picture,kind\na.png,cat", "no line of headings"),
+        ("path,label\n", "images of 0 classes"),
+        ("path,label\na.png,cat\n\nb.png,", "line 4 .* has no label"),
+        ("path,label,site\na.png,cat", "line 2 .* has no site"),
+        ("path,label\na.png,tea, green", "line 2 .* more cells than headings"),
+        ("path,label,split\na.png,cat,dev", "line 2 .* the split 'dev'"),
+        ("path,label\na.png,cat\n./a.png,dog", "lines 2 and 3 .* disagree"),
+        ("path,label\na.png,cat\nb.png,dog", "cannot read 2 images.*a.png .No such file"),
+    ],
+)
+def test_a_mistake_in_a_table_is_named(tmp_path, text, words):
+    (tmp_path / "list.csv").write_text(text)
+    with pytest.raises(UserError, match=words):
+        load_own(tmp_path / "list.csv")
+
+
+@given(
+    st.lists(st.text("ab é猫,;\t|\"'\n", min_size=1).map(str.strip).filter(bool), min_size=1), st.sampled_from(",;\t")
+)
+def test_any_label_comes_back_as_written(tmp_path_factory, labels, delimiter):
+    file = tmp_path_factory.getbasetemp() / "any.csv"
+    table = [["path", "label"], *([f"{number:03}.png", label] for number, label in enumerate(labels))]
+    file.write_bytes(written(table, delimiter=delimiter).encode())
+    assert [entry.label for entry in read_image_table(file)] == labels
+
+
+@given(st.binary() | st.text('path,label\n\r"\0;.png').map(lambda text: f"path,label\n{text}".encode()))
+def test_any_bytes_are_read_or_refused_clearly(tmp_path_factory, content):
+    file = tmp_path_factory.getbasetemp() / "any.csv"
+    file.write_bytes(content)
+    try:
+        assert all(entry.label for entry in read_image_table(file))
+    except UserError as error:
+        assert str(file) in str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("names.csv", "folder;words\r\n007;crème brûlée\r\nNO;tea, green\r\nno_2;tea, green\r\nyak;yak"),
+        ("names.yaml", "007: crème brûlée\r\nNO: tea, green\r\nno 2: tea, green\r\nyak: yak"),
+    ],
+)
+def test_class_names_map_and_merge_folders(tmp_path, caplog, name, text):
+    write_images(tmp_path / "data", ["007", "no", "no_2", "zebra"], each=1)
+    (tmp_path / name).write_bytes(text.encode("cp1252"))
+    dataset = load_own(tmp_path / "data", CLASS_NAMES=tmp_path / name)
+    found = sorted((item.label, item.classname) for item in dataset.train_x + dataset.val + dataset.test)
+    assert found == [(0, "crème brûlée"), (1, "tea, green"), (1, "tea, green"), (2, "zebra")]
+    assert "lacks zebra" in caplog.text
+    assert "has yak, which the data has not" in caplog.text
+
+
+def test_codes_for_names_get_a_notice_and_a_table_of_other_classes_is_refused(tmp_path, caplog):
+    load_own(write_images(tmp_path / "data", ["n01", "n02"], each=1))
+    assert "give words in DATASET.CLASS_NAMES" in caplog.text
+    (tmp_path / "names.csv").write_text("tench,n01\ngoldfish,n02")
+    with pytest.raises(UserError, match="names none of the classes, such as 'n01'"):
+        load_own(tmp_path / "data", CLASS_NAMES=tmp_path / "names.csv")
