@@ -55,8 +55,11 @@ def _transport(similarity: Tensor, eps: float, mass: float | None, threshold: fl
     plan, v = torch.empty_like(kernel), kernel.new_ones(len(kernel), prompts, 1)
     moving = torch.arange(len(kernel), device=kernel.device)
     for remaining in reversed(range(iterations)):
-        u = (a / (v.mT @ kernel)).clamp(max=torch.inf if mass is None else 1)
-        after = b / (kernel @ u.mT)
+        arriving = v[:, :1] / a * kernel[:, :1]  # vᵀK / a, by rows: a product of matrices this small is slower
+        for prompt in range(1, prompts):
+            arriving.addcmul_(v[:, prompt, None] / a, kernel[:, prompt, None])
+        u = arriving.clamp_(min=0 if mass is None else 1).reciprocal_()
+        after = b / (kernel * u).sum(2, keepdim=True)
         done = (after - v).abs().mean((1, 2)) < threshold
         v = torch.where(done[:, None, None], v, after)  # one that is done repeats its last step
         # Most settle long before the slowest. On a CPU they leave; to count them on a GPU would be to wait for it.

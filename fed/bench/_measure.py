@@ -1,5 +1,6 @@
 """Time, memory and arithmetic of several ways to do one thing."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -22,7 +23,7 @@ Way = Callable[[], Tensors]  # an output whose name starts with "relative" is co
 
 # A way's seconds are the median of its passes, taken in turns so that a busy machine slows all alike.
 _TURNS = 3
-_SECONDS_IN_A_TURN = 1.5
+_SECONDS_IN_A_TURN, _SECONDS_ENOUGH = 1.5, 30
 _MATRICES = (1024, 512, 2048), (3152, 768, 3072), (2048, 2048, 2048)
 _PRODUCTS_TIMED = 10
 
@@ -62,6 +63,8 @@ def compare(clip: Backbone, ours: Way, plain: Way, **others: Way) -> Figures:
 def median_seconds(ways: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     taken: dict[str, list[float]] = {name: [] for name in ways}
     for name in progress("Timing", "turn", list(ways) * _TURNS):
+        if sum(taken[name]) > _SECONDS_ENOUGH:
+            continue
         turn = [_timed(ways[name])]
         while sum(turn) < _SECONDS_IN_A_TURN:
             turn.append(_timed(ways[name]))
@@ -78,6 +81,7 @@ def _timed(work: Callable[[], object]) -> float:
 
 
 def _trace(way: Way, device: torch.device) -> _Trace:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports every start and stop
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, with_flops=True) as profiler:
         outputs = way()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
