@@ -23,7 +23,9 @@ def name_classes(uses: Counter[str], table: Mapping[str, str]) -> tuple[dict[str
         alike[spelling_aside(words[label])].append(label)
     classes = sorted(alike.values())
     for usual, *others in classes:
-        if others:
+        if any(spelling_aside(other) != spelling_aside(usual) for other in others):
+            log.warning(f"DATASET.CLASS_NAMES makes one class, {words[usual]!r}, of {a_few([usual, *others])}.")
+        elif others:
             log.warning(f"The class {usual!r} is also spelt {', '.join(map(repr, others))}; they are taken as one.")
     names = [words[usual] for usual, *_ in classes]
     if table and (absent := sorted(label for label in uses if spelling_aside(label) not in loosely)):

@@ -20,7 +20,7 @@ def seeded_split(items: list[Datum]) -> Splits:
     for group in by_label(items).values():
         rng.shuffle(group)
         train = max(1, round(0.5 * len(group)))
-        val = train + round(0.2 * len(group))
+        val = train + (round(0.2 * len(group)) if len(group) > 3 else 0)  # or none would be left to test
         for split, part in zip(splits.values(), (group[:train], group[train:val], group[val:]), strict=True):
             split += part
     return splits

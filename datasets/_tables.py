@@ -7,28 +7,41 @@ import re
 import unicodedata
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 from fed import UserError
-from fed._text import composed, read_text
+from fed._text import a_few, composed, read_text
 from fed._yaml import load_yaml
 from fed.data._files import image_suffixes
 
 from ._class_names import spelling_aside
-from ._layouts import SPLITS, Entry
+from ._layouts import Entry, split_named
 
 log = logging.getLogger(__name__)
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", "")
 
 _DELIMITERS = ",;\t|"
 _HEADINGS = {  # the first that a table has is taken
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
     "label": ("label", "class", "classname", "category"),
     "site": ("site", "client"),
-    "split": ("split",),
+    "split": ("split", "set", "subset"),
 }
 
 Rows = dict[int, list[str]]  # by line
+
+
+class _Parsed(NamedTuple):
+    """Under one delimiter. A fault matters only once that has proved to be the table's."""
+
+    rows: Rows
+    fault: str = ""
+
+    def whole(self) -> Rows:
+        if self.fault:
+            raise UserError(self.fault)
+        return self.rows
 
 
 def read_image_table(file: Path) -> list[Entry]:
@@ -39,10 +52,10 @@ def read_image_table(file: Path) -> list[Entry]:
         cells = {name: row[at] if at < len(row) else "" for name, at in columns.items()}
         if empty := [name for name, cell in cells.items() if not cell]:
             raise UserError(f"line {line} of {file} has no {empty[0]}; fill it in, or remove the line")
-        if (split := cells.get("split", "").lower()) and split not in SPLITS:
+        if not (split := split_named(cells.get("split", ""))) and "split" in cells:
             raise UserError(f"line {line} of {file} has the split {cells['split']!r}; write train, val or test")
         path, label, site = _located(file.parent, cells["path"]), cells["label"], cells.get("site", "")
-        entry = Entry(path, composed(label), composed(site), SPLITS.get(split, ""))
+        entry = Entry(path, composed(label), composed(site), split)
         first, earlier = found.setdefault(path, (line, entry))
         if earlier != entry:
             raise UserError(f"lines {first} and {line} of {file} disagree about {cells['path']}; remove one")
@@ -61,10 +74,12 @@ def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
         pairs = [(label.strip(), words.strip()) for label, words in tree.items()]
     else:
         text = read_text(file, "the table of class names")
-        tables = [list(_rows(file, text, delimiter).values()) for delimiter in _DELIMITERS]
-        rows = max(tables, key=lambda rows: sum(len(row) > 1 and spelling_aside(row[0]) in known for row in rows))
-        first = next((at for at, row in enumerate(rows) if spelling_aside(row[0]) in known), 0)
-        pairs = [(row[0], "".join(row[1:2])) for row in rows[first:]]
+        tables = [_parse(file, text, delimiter) for delimiter in _DELIMITERS]
+        rows = max(tables, key=lambda one: len(_naming(one.rows, known))).whole()
+        first = min(_naming(rows, known), default=0)
+        data = {line: row for line, row in rows.items() if line >= first}
+        _require_width(file, data, max([2, *(len(row) for line, row in rows.items() if line < first)]))
+        pairs = [(row[0], "".join(row[1:2])) for row in data.values()]
     table: dict[str, str] = {}
     for label, words in pairs:
         if words and table.setdefault(composed(label), composed(words)) != composed(words):
@@ -76,20 +91,27 @@ def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
     return table
 
 
+def _naming(rows: Rows, known: set[str]) -> list[int]:
+    return [line for line, row in rows.items() if len(row) > 1 and spelling_aside(row[0]) in known]
+
+
 def _under_headings(file: Path) -> tuple[Rows, dict[str, int]]:
     """The rows of data, and where each column is. Two columns need no headings."""
     text = read_text(file, "the table")
-    tables = [_rows(file, text, delimiter) for delimiter in _DELIMITERS]
-    for rows in tables:
-        for line, row in rows.items():
+    tables = [_parse(file, text, delimiter) for delimiter in _DELIMITERS]
+    for table in tables:
+        for line, row in table.rows.items():
             if {"path", "label"} <= (columns := _columns(row)).keys():
-                data = {later: cells for later, cells in rows.items() if later > line and cells != row}
+                data = {later: cells for later, cells in table.whole().items() if later > line and cells != row}
                 _require_width(file, data, len(row))
+                if others := [cell for at, cell in enumerate(row) if cell and at not in columns.values()]:
+                    log.warning(f"Not read: the columns {a_few(others)} of {file}. We read {', '.join(_HEADINGS)}.")
                 return data, columns
     suffixes = image_suffixes()
-    for rows in tables:
-        if rows and all(len(row) == 2 and Path(row[0]).suffix.lower() in suffixes for row in rows.values()):
-            return rows, {"path": 0, "label": 1}
+    for table in tables:
+        rows = table.rows.values()
+        if rows and all(len(row) == 2 and Path(row[0]).suffix.lower() in suffixes for row in rows):
+            return table.whole(), {"path": 0, "label": 1}
     raise UserError(f"{file} has no line of headings; give it the columns path and label, and site and split if wanted")
 
 
@@ -102,24 +124,24 @@ def _columns(row: list[str]) -> dict[str, int]:
 def _require_width(file: Path, rows: Rows, width: int) -> None:
     for line, row in rows.items():
         if len(row) > width:
-            raise UserError(
-                f"line {line} of {file} has more cells than headings; put quotes around a cell with a comma"
-            )
+            raise UserError(f"line {line} of {file} has too many cells; put quotes around a cell with a comma")
 
 
-def _rows(file: Path, text: str, delimiter: str) -> Rows:
-    """Those that hold something, without the empty cells at their ends."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+def _parse(file: Path, text: str, delimiter: str) -> _Parsed:
+    """The rows that hold something, without the empty cells at their ends."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows: Rows = {}
+    line = 1
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
-            rows |= {reader.line_num: cells} if cells else {}
+            rows |= {line: cells} if cells else {}
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"line {reader.line_num} of {file} is no CSV ({error}); save the table as CSV") from error
-    return rows
+        return _Parsed(rows, f"line {line} of {file} has a stray quote ({error}); remove it, or quote the whole cell")
+    return _Parsed(rows)
 
 
 def _located(folder: Path, written: str) -> Path:

@@ -13,7 +13,7 @@ from fed._limits import check_classes, check_clients
 from fed._text import a_few, printable
 from fed.data._images import read_pictures
 
-from ._class_names import name_classes
+from ._class_names import name_classes, spelling_aside
 from ._layouts import Entry, read_folder
 from ._splits import Splits, seeded_split
 from ._tables import TABLE_SUFFIXES, read_class_names, read_image_table
@@ -39,7 +39,7 @@ class ImageFolder(DatasetBase):
 
     def _read(self, root: Path, layout: str = "", class_names: str = "", skip: bool = False) -> None:
         self.title = root.resolve().name if root.is_dir() else root.stem
-        entries = _entries(root, layout)
+        entries = _with_sites_spelt_alike(_entries(root, layout))
         check_classes(len({entry.label for entry in entries}), root)
         check_clients(len({entry.site for entry in entries}), root)
         labels = {entry.label for entry in entries}
@@ -88,6 +88,16 @@ class ImageFolder(DatasetBase):
             f"{tabulate(rows, ['Site', 'Classes', 'Train', 'Val', 'Test'], disable_numparse=[0])}\n"
             f"Classes: {classes}"
         )
+
+
+def _with_sites_spelt_alike(entries: list[Entry]) -> list[Entry]:
+    usual: dict[str, str] = {}
+    spellings = {}
+    for site, _ in Counter(entry.site for entry in entries).most_common():
+        spellings[site] = usual.setdefault(spelling_aside(site), site)
+        if spellings[site] != site:
+            log.warning(f"The site {spellings[site]!r} is also spelt {site!r}; they are taken as one.")
+    return [replace(entry, site=spellings[entry.site]) for entry in entries]
 
 
 def _entries(root: Path, layout: str) -> list[Entry]:

@@ -3,6 +3,7 @@
 from fed._errors import UserError
 
 MOST_PIXELS = 300_000_000
+MOST_ELONGATION = 1_000  # a backbone scales the shorter side up, and the longer with it
 MOST_CLASSES = 100_000
 MOST_CLIENTS = 100_000
 

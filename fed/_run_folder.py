@@ -29,14 +29,13 @@ RECORD, CONFIG, RESULTS, LOG = "run.json", "config.yaml", "results.json", "log.t
 EVENTS = "tensorboard"
 
 _LOCK = ".lock"
+_PATHS = ("MODEL.BACKBONE.NAME", "MODEL.INIT_WEIGHTS", "DATASET.CLASS_NAMES")
 _HASHES = ("images", "test images", "backbone")
 
 
 def settings_of(cfg: CfgNode, federation: Federation, backbone: str) -> Values:
     """All that the results depend on. Data and weights are known by their content, so either may move."""
-    settings = {
-        key: value for key, value in keys_of(cfg).items() if key not in ("MODEL.BACKBONE.NAME", "MODEL.INIT_WEIGHTS")
-    }
+    settings = {key: value for key, value in keys_of(cfg).items() if key not in _PATHS}
     settings |= {key: without_paths(settings[key]) for key in ("DATASET.NAME", "DATASET.TARGETS") if key in settings}
     hashes = federation.training_identity(), federation.test_identity(), backbone
     return json.loads(json.dumps(settings)) | dict(zip(_HASHES, hashes, strict=True))

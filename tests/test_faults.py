@@ -13,6 +13,7 @@ import support
 from support import ROOT, assert_same_run
 
 KEYS = ["FED.CHECKPOINT_SECONDS", 0, "FED.FINETUNE_EPOCHS", 1, "FED.CLIENT_MEMORY_GB", 0, "DATALOADER.CHUNK", 2]
+KEYS += ["TRAINER.ROWS", "COTE"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has imported torch")

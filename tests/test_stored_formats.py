@@ -1,4 +1,4 @@
-"""What an earlier release stored opens in this one. The fixtures are never rewritten: a new format gets a new folder."""
+"""What an earlier release stored opens in this one. Fixtures are never rewritten: a new format gets new ones."""
 
 import json
 import shutil

@@ -26,6 +26,7 @@ class pFedMoAP(Trainer):
     experts: Tensor
     expert_count: Tensor
     personal = ("gate",)
+    _of_other_clients = "other clients' prompts, as its experts"
     _reads_class_features = True
     defaults = {
         "N_CTX": Option(16, at_least=1),

@@ -1,12 +1,13 @@
 """From an image file's bytes to the colours that a viewer shows."""
 
+import struct
 from contextlib import suppress
 from io import BytesIO
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from fed._limits import MOST_PIXELS
+from fed._limits import MOST_ELONGATION, MOST_PIXELS
 
 with suppress(ImportError):  # the heic extra
     from pillow_heif import register_heif_opener
@@ -17,22 +18,29 @@ with suppress(ImportError):  # the heic extra
 if Image.MAX_IMAGE_PIXELS == 2**30 // 4 // 3:
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS
 
-FAILURES = (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError)
+# Pillow's plug-ins share no base class for a damaged file.
+FAILURES = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error, Image.DecompressionBombError)
 
 
 def check(content: bytes) -> None:
     """Raises one of `FAILURES` if `decode` would."""
     image = _opened(content)
-    image.draft(None, (1, 1))  # a JPEG decodes far faster small, and shows damage all the same
-    image.load()
+    if image.format in ("JPEG", "MPO"):
+        image.draft(None, (1, 1))  # which decodes far faster, and shows damage all the same
+    _as_shown(image)
 
 
 def decode(content: bytes) -> Image.Image:
     """Upright, in 8-bit RGB, on white."""
-    image = _opened(content)
-    image.getexif()
-    image.info.pop("exif", None)  # or turning would write the block anew, and fail on any odd field in it
-    ImageOps.exif_transpose(image, in_place=True)
+    return _as_shown(_opened(content))
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    image.load()
+    with suppress(*FAILURES):  # a viewer shows an image whose EXIF is damaged as it is stored
+        image.getexif()
+        image.info.pop("exif", None)  # or turning would write the block anew, and fail on any odd field in it
+        ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
         image = _eight_bits(np.asarray(image))
     if image.has_transparency_data:  # the colour beneath a clear pixel is arbitrary, and often black
@@ -51,14 +59,15 @@ def _opened(content: bytes) -> Image.Image:
         raise ValueError(f"it is past the limit of {Image.MAX_IMAGE_PIXELS:,} pixels") from error
     if image.width * image.height > MOST_PIXELS:
         raise ValueError(f"its {image.width} × {image.height} are past the limit of {MOST_PIXELS:,} pixels")
+    if max(image.size) > MOST_ELONGATION * min(image.size):
+        raise ValueError(f"its sides, {image.width} and {image.height}, are past the limit of {MOST_ELONGATION:,} to 1")
     return image
 
 
 def _eight_bits(values: np.ndarray) -> Image.Image:
-    """Whole numbers run to 65,535, and floats to 1, or to 255 if any is above 1."""
-    if values.dtype.kind == "f":
-        values = np.nan_to_num(values)
-        values = np.rint(values * (255 if values.max() <= 1 else 1))
-    else:
-        values = values >> 8
-    return Image.fromarray(values.clip(0, 255).astype(np.uint8))
+    """16 bits run to 65,535. Wider types do not say, so their largest value decides."""
+    if values.itemsize == 2:
+        return Image.fromarray((values >> 8).astype(np.uint8))
+    values = np.nan_to_num(values, posinf=0)
+    white = next((white for white in (1, 255, 65_535) if values.max() <= white), values.max())
+    return Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))

@@ -1,6 +1,7 @@
 """Finds the images in a folder as people keep it."""
 
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,9 +24,12 @@ _SYSTEM_FOLDERS = (
 _SIGNED_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "TIFF", "WEBP")  # known by their first bytes
 _FORMATS = (*_SIGNED_FORMATS, "PPM", "TGA")
 # Photographs that Pillow may lack a plug-in for. They count as images, so that they stop a run until that is settled.
-_OF_PLUG_INS = (".heic", ".heif", ".avif", ".jxl")
+_OF_PLUG_INS = (".heic", ".heif", ".hif", ".avif", ".jxl")
 # Camera raw files, drawings, scans and Windows' shortcuts, which often lie beside the images made from them.
-_NEVER_READ = (".arw", ".cr2", ".cr3", ".dng", ".nef", ".orf", ".raf", ".rw2", ".dcm", ".exr", ".psd", ".svg", ".lnk")
+_NEVER_READ = re.compile(
+    r"\.(3fr|arw|cr2|cr3|dng|nef|nrw|orf|pef|raf|raw|rw2|srw|x3f"
+    r"|ai|eps|ico|psd|svg|xcf|dcm|dds|exr|fits|hdr|jxr|nii|pcx|sgi|xbm|xpm|lnk)"
+)
 
 
 def image_suffixes() -> set[str]:
@@ -62,7 +66,7 @@ def _walk(folder: Path, suffixes: set[str], above: tuple[Path, ...]) -> Iterator
 def _like_an_image(path: Path) -> str:
     if not path.is_file():
         return "a link to nothing" if path.is_symlink() else ""
-    if path.suffix.lower() in _NEVER_READ:
+    if _NEVER_READ.fullmatch(path.suffix.lower()):
         return "which is of a kind that we do not read"
     try:
         with Image.open(path, formats=[kind for kind in _SIGNED_FORMATS if kind in Image.OPEN]) as image:

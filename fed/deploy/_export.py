@@ -42,5 +42,6 @@ def export(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
             f"to put the mean of that in the file, or --client with {run.choice_of_clients()}"
         )
     replace(portable, backbone=from_anywhere(args.backbone or portable.backbone)).write(destination)
-    whose_model = f"the model of client {run.title(portable.client)}" if args.client else "the global model"
-    print(f"Wrote {destination}: {portable.method}, {whose_model}, for {len(portable.classes)} classes")
+    print(f"Wrote {destination}: {portable.whose()}, for {len(portable.classes)} classes")
+    if others := predictor._model.trainer._of_other_clients:
+        print(f"It also holds {others}, without which this model does not work.")

@@ -47,12 +47,13 @@ def inspect_run(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     _show(f"Worst classes of {f'client {run.title(client)}' if client else 'all clients'}", _worst(run, row, client))
     try:
         predictor = Predictor(
-            run.folder, client=client, method=run.results["rows"][row]["method"], backbone=args.backbone
+            run.folder, client=args.client, method=run.results["rows"][row]["method"], backbone=args.backbone
         )
     except UserError as error:
         print(f"The learned tokens are not shown: {error}")
         return
-    for name, context in predictor._model.contexts(predictor._portable.own, predictor._classes).items():
+    state = predictor._portable.own if run.results["rows"][row]["personalised"] else predictor._portable.trained
+    for name, context in predictor._model.contexts(state, predictor._classes).items():
         _show(
             f"Words nearest to each token of {name}, with their distances",
             _words(predictor._model.trainer.clip, context),

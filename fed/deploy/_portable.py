@@ -55,7 +55,7 @@ class Portable:
         values = {key: value for key, value in run.values.items() if key.startswith(_KEPT) or method_node(key) == own}
         values |= {"FED.WEIGHTS": cfg.FED.WEIGHTS}
         everything = run.all_classes()
-        classes = run.classes(client) if client else everything
+        classes = run.classes(client) if client else run.global_classes()
         about = trainer, method, mode_of(cfg, trainer), values, list(everything.names), list(classes.names)
         return cls(*about, classes.template, run.backbone, run.record["settings"]["backbone"], client)
 
@@ -100,6 +100,10 @@ class Portable:
             trained = server.deploy(self.client) | personal(self.client)
             return replace(about, trained=trained, personalised=run.personalised(self.method, self.client))
         return replace(about, trained=server.shared | mean_state(model, list(map(personal, run.record["clients"]))))
+
+    def whose(self) -> str:
+        tuned = ", fine-tuned" if self.personalised else ""
+        return f"{self.method}, " + (f"the model of client {self.client}{tuned}" if self.client else "the global model")
 
     def config(self, changes: Values) -> CfgNode:
         return nest(default_values() | self.values | changes)

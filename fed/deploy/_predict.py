@@ -4,6 +4,9 @@ import argparse
 import csv
 import io
 import json
+import os
+import re
+import sys
 from pathlib import Path
 
 from tabulate import tabulate
@@ -15,6 +18,7 @@ from fed._yaml import names
 from fed.deploy._predictor import Predictions, Predictor
 
 _SUFFIXES = {".txt": "text", ".csv": "csv", ".json": "json"}
+_EARLIER_OUTPUT = re.compile(rb'(\xef\xbb\xbf)?path[ ,]+label[ ,]+probability|\{\s+"format": \d+,\s+"predictions"|\Z')
 
 
 def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -41,6 +45,8 @@ def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     choices = {name: getattr(args, name) for name in ("client", "method", "adapter", "backbone")}
     predictor = Predictor(args.run, classes=_classes(args.classes), settings=dict(args.set), **choices)
     predictions = predictor.predict(args.images, top_k=args.top_k, skip_unreadable=args.skip_unreadable)
+    adapted = f"adapted by {args.adapter}" if args.adapter else "with no adapter"
+    print(f"Labelled by {predictor._portable.whose()}, {adapted}.", file=sys.stderr)
     text = {"text": _as_text, "csv": _as_csv, "json": _as_json}[style](predictions)
     if output is None:
         print(text)
@@ -52,20 +58,23 @@ def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
 
 def _require_writable(output: Path) -> None:
     """Found out now, and not after all the work."""
-    if output.is_dir():
-        raise UserError(f"{output} is a folder; name a file in it")
+    if output.exists() and not (output.is_file() and _EARLIER_OUTPUT.match(output.read_bytes())):
+        raise UserError(f"{output} exists, and holds no earlier predictions; name another file")
     trial = output.with_name(f".{output.name}.trial")
     write_bytes(trial, b"")
     trial.unlink()
 
 
 def _classes(given: str) -> list[str]:
-    file = Path(given).expanduser()
-    if "," in given or not given:
+    file = Path(given)
+    if not os.path.isfile(file):  # noqa: PTH113  since Path's own fails on a list too long to be a file's name
+        if given and len(names(given)) < 2:
+            raise UserError(f"--classes {given} is no file and no list; give names with commas between them")
         return names(given)
-    if not file.is_file():
-        raise UserError(f"--classes {given} is no file and no list; give names with commas between them")
-    return [line for line in read_text(file, "the list of classes").splitlines() if line.strip()]
+    lines = [line for line in read_text(file, "the list of classes").splitlines() if line.strip()]
+    if not lines or file.suffix.lower() in (".yaml", ".yml", ".json"):
+        raise UserError(f"{file} is no list of classes; give a text file with one name on each line")
+    return lines
 
 
 def _rows(predictions: Predictions, digits: int) -> tuple[list[str], list[list[str]]]:

@@ -159,7 +159,8 @@ class Predictor:
 def image_files(images: Place | Iterable[Place]) -> list[Path]:
     """Each once, in the order given."""
     files = []
-    for path in (Path(one).expanduser() for one in ([images] if isinstance(images, str | os.PathLike) else images)):
+    for given in [images] if isinstance(images, str | os.PathLike) else images:
+        path = Path(os.path.expanduser(given))  # noqa: PTH111  since Path's own fails on a name such as ~tmp.png
         if not path.exists():
             raise UserError(f"there is no {path}; give image files, or folders of them")
         files += find_images(path) if path.is_dir() else [path]

@@ -1,6 +1,6 @@
 """A run folder, read without its data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -51,10 +51,13 @@ class StoredRun:
 
     def method(self, asked: str) -> str:
         """By default, the one behind the table's headline."""
-        methods = list(self.record["methods"])
+        rows, methods = self.results["rows"], list(self.record["methods"])
+        if asked in rows and asked not in methods:
+            cure = f"--adapter {asked}" if rows[asked]["adapter"] else "--client"
+            raise UserError(f"{asked} is no model of its own, but follows {rows[asked]['method']}; pass {cure}")
         if asked and asked not in methods:
             raise unknown("method of this run", asked, methods)
-        return asked or self.results["rows"][self.results["headline"]]["method"]
+        return asked or rows[self.results["headline"]]["method"]
 
     def title(self, client: str) -> str:
         site = self.record["clients"][client].get("site")
@@ -83,6 +86,16 @@ class StoredRun:
         """Those that any client trained on."""
         lists = dict.fromkeys((about["dataset"], self.classes(name)) for name, about in self.record["clients"].items())
         return Classes._joining([classes for _, classes in lists])
+
+    def global_classes(self) -> Classes:
+        """The same, where a name that two clients' lists have is one class."""
+        joined = self.all_classes()
+        is_one_list = len({about["class_list"] for about in self.record["clients"].values()}) == 1
+        return (
+            self.classes(next(iter(self.record["clients"])))
+            if is_one_list
+            else replace(joined, names=tuple(dict.fromkeys(joined.names)))
+        )
 
     def checkpoint(self, method: str) -> tuple[Tensors, dict[str, Any]]:
         return read_tensors(self.folder / method / CHECKPOINT)

@@ -42,6 +42,7 @@ class Trainer(HasOptions, nn.Module):
     needs: tuple[str, ...] = ("features",)  # the parts of a `Batch` that it reads
     prompts_per_image = False  # if so, a step takes its images a few at a time, to bound the memory
     _scores_as: ClassVar[str] = ""  # the trainer in CoOp's repository that gives the same logits from its tensors
+    _of_other_clients = ""  # what a client's model holds of theirs
     _all_start = False  # whether every client trains in the first round, whatever FED.FRACTION
     # A class that says so itself vouches that its `logits` and `loss` read the tower through `_class_features` alone.
     _reads_class_features = True

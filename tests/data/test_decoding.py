@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fed.data._decoding import check, decode
+from fed.data._decoding import FAILURES, check, decode
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 COLOUR = np.stack([GREY, GREY[::-1], 255 - GREY], axis=-1)
@@ -50,6 +50,8 @@ def test_lossy_colour(mode, kind):
         (GREY.astype(np.int32) * 257, "PPM"),
         (GREY.astype(np.float32) / 255, "TIFF"),
         (GREY.astype(np.float32), "TIFF"),
+        (GREY.astype(np.int32), "TIFF"),
+        (GREY.astype(np.float32) * 257, "TIFF"),
     ],
 )
 def test_grey_of_any_depth(values, kind):
@@ -68,6 +70,33 @@ def test_an_image_is_turned_once(kind):
     exif = Image.Exif()
     exif[0x0112] = 6
     assert (shown(saved(Image.fromarray(np.rot90(COLOUR)), kind, exif=exif, lossless=True)) == COLOUR).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF")
+@pytest.mark.parametrize("exif", [b"garbage!garbage", b"II*\0"])
+@pytest.mark.parametrize("kind", ["PNG", "WEBP"])
+def test_damaged_exif_turns_nothing(kind, exif):
+    assert (shown(saved(Image.fromarray(COLOUR), kind, exif=b"Exif\0\0" + exif, lossless=True)) == COLOUR).all()
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF"])
+def test_a_damaged_file_fails_its_check_or_else_decodes(kind):
+    if kind == "AVIF" and ".avif" not in Image.registered_extensions():
+        pytest.skip("this Pillow has no AVIF")
+    content, rng = saved(Image.fromarray(COLOUR).resize((64, 64)), kind), np.random.default_rng(0)
+    for at in rng.integers(len(content), size=25):
+        damaged = content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :]
+        try:
+            check(damaged)
+        except FAILURES:
+            continue
+        assert decode(damaged).mode == "RGB"
+
+
+def test_a_sliver_is_refused():
+    with pytest.raises(ValueError, match="past the limit of 1,000 to 1"):
+        check(saved(Image.new("L", (1, 30_000)), "PNG"))
 
 
 def test_heic_without_its_extra_names_it(monkeypatch):

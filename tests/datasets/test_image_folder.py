@@ -22,6 +22,11 @@ def test_plain_class_folders_get_a_fixed_split(tmp_path):
     assert load(tmp_path / "data").test == dataset.test
 
 
+@pytest.mark.parametrize("each", [2, 3, 4, 5])
+def test_a_small_class_keeps_an_image_to_test(tmp_path, each):
+    assert {item.classname for item in load(write_images(tmp_path, ("ant", "bee"), each)).test} == {"ant", "bee"}
+
+
 @pytest.mark.parametrize("scored", ["test", "Test", "val"])
 def test_a_given_split_is_kept_and_labels_span_it(tmp_path, scored):
     write_images(tmp_path / "train", ("ant", "bee", "cat"), each=3)
@@ -50,6 +55,9 @@ def test_clutter_is_passed_over_and_accents_are_one_class(tmp_path):
         (["cat/tabby", "dog/pug"], "ambiguous; set DATASET.LAYOUT sites if 'cat' is a site and 'tabby' a class"),
         (["cat", "dog/old", "bee/old"], "ambiguous"),
         (["a/cat/old", "b/cat"], "ambiguous"),
+        (["cat", "cat/old", "dog", "dog/old"], "ambiguous"),
+        (["seg_train/cat", "seg_train/dog", "seg_test/cat"], "if 'seg_test' is a split, name it"),
+        (["cat/train", "cat/test", "dog/test", "dog/extra"], "dog/extra holds images, but is no split"),
         (["train/cat", "train/dog", "test"], "is no split of class folders"),
     ],
 )
@@ -73,9 +81,11 @@ def test_splits_may_stand_at_any_level_of_sites(tmp_path, pattern):
     expected = {}
     for place in SITES:
         site, name = place.split("/")
-        for folder, split, each in (("Train", "train", 3), ("valid", "val", 1), ("test", "test", 2)):
+        for folder, split, each in (("Training_set", "train", 3), ("valid", "val", 1), ("test", "test", 2)):
             write_images(tmp_path, [pattern.format(site=site, split=folder, name=name)], each)
             expected[site, split, name] = each
+    write_images(tmp_path, [pattern.format(site="South", split="test", name="yak")], each=1)
+    expected["south", "test", "yak"] = 1
     assert understood(load(tmp_path)) == expected
 
 

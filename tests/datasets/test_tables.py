@@ -74,7 +74,8 @@ def test_two_columns_need_no_headings_and_a_split_column_is_kept(folder, tmp_pat
         ("path,label\n", "images of 0 classes"),
         ("path,label\na.png,cat\n\nb.png,", "line 4 .* has no label"),
         ("path,label,site\na.png,cat", "line 2 .* has no site"),
-        ("path,label\na.png,tea, green", "line 2 .* more cells than headings"),
+        ("path,label\na.png,tea, green", "line 2 .* too many cells"),
+        ('path,label,note\na.png,cat,"blurry\nb.png,dog', "line 2 .* stray quote"),
         ("path,label,split\na.png,cat,dev", "line 2 .* the split 'dev'"),
         ("path,label\na.png,cat\n./a.png,dog", "lines 2 and 3 .* disagree"),
         ("path,label\na.png,cat\nb.png,dog", "cannot read 2 images.*a.png .No such file"),
@@ -126,6 +127,9 @@ def test_class_names_map_and_merge_folders(tmp_path, caplog, name, text):
 def test_codes_for_names_get_a_notice_and_a_table_of_other_classes_is_refused(tmp_path, caplog):
     load_own(write_images(tmp_path / "data", ["n01", "n02"], each=1))
     assert "give words in DATASET.CLASS_NAMES" in caplog.text
+    (tmp_path / "names.csv").write_text("n01,a small, furry cat\nn02,a small, loud dog")
+    with pytest.raises(UserError, match=r"line 1 .* too many cells"):
+        load_own(tmp_path / "data", CLASS_NAMES=tmp_path / "names.csv")
     (tmp_path / "names.csv").write_text("tench,n01\ngoldfish,n02")
     with pytest.raises(UserError, match="names none of the classes, such as 'n01'"):
         load_own(tmp_path / "data", CLASS_NAMES=tmp_path / "names.csv")

@@ -128,7 +128,8 @@ def test_the_three_formats_agree_and_names_stay_text(run, sites, tmp_path, capsy
     assert found["skipped"] == ["cut.jpg"]
     command(*words)
     lines = capsys.readouterr().out.splitlines()[2:]
-    command(*words, "-o", tmp_path / "labels.csv")
+    for _ in range(2):  # its own output may be replaced
+        command(*words, "-o", tmp_path / "labels.csv")
     with (tmp_path / "labels.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["path"] for row in rows] == ["'=1+1.png", 'a, "b"\n\x1b.PNG']
@@ -156,7 +157,8 @@ def test_a_mistake_gets_one_line(run, sites, backbone, tmp_path, refusal):
         (["--top-k", 0], "at least 1"),
         (["-o", tmp_path / "labels.png"], "gives no format"),
         (["-o", folder / "run.json/labels.csv"], "run.json"),
-        ([tmp_path / "absent.png"], "there is no"),
+        (["-o", folder / "results.json"], "holds no earlier predictions"),
+        (["~absent.png"], "there is no"),
     ]:
         assert cause in refusal(command, "predict", folder, sites, *words)
     assert "found no image" in refusal(command, "predict", folder, tmp_path / "none")
@@ -164,4 +166,17 @@ def test_a_mistake_gets_one_line(run, sites, backbone, tmp_path, refusal):
     assert "is no export" in refusal(command, "predict", folder / "PromptFL/checkpoint.safetensors", sites)
     (folder / "results.json").unlink()
     with pytest.raises(UserError, match="no finished run"):
-        Predictor(folder)
+        Predictor(folder, method="PromptFL")
+
+
+def test_clients_named_by_numbers_and_classes_that_two_datasets_share(backbone, tmp_path, capsys, refusal):
+    for seed, site in enumerate("123"):
+        support.write_images(tmp_path / "sites" / site, each=4, seed=seed)
+    support.train(tmp_path / "sites", backbone, tmp_path / "run", "PROTOCOL", "official", "FED.ROUNDS", 1)
+    assert "pass --adapter COTE" in refusal(command, "predict", tmp_path / "run", tmp_path, "--method", "COTE")
+    command("predict", tmp_path / "run", tmp_path / "sites/1/cat", "--client", 2)
+    assert "PromptFL, the model of client 1, fine-tuned, with no adapter" in capsys.readouterr().err
+    support.write_images(tmp_path / "other", ["ash", "cat", "yak", "zebu"], each=4)
+    both = f"{tmp_path}/sites/1,{tmp_path}/other"
+    support.train(both, backbone, tmp_path / "two", "PROTOCOL", "base2new", "FED.ROUNDS", 1, trainer="FedCoOp")
+    assert Predictor(tmp_path / "two").classes == ("apple", "blue whale", "cat", "ash")
