@@ -12,6 +12,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from fed._errors import UserError
+from fed._output import Output
 from fed._storage import FORMAT, write_bytes
 from fed._text import no_formula, printable, read_text
 from fed._yaml import names
@@ -33,27 +34,19 @@ def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--backbone", default="", help="where the same weights are now")
     parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="a config key")
     parser.add_argument("--skip-unreadable", action="store_true", help="list such images, and go on")
-    parser.add_argument("--format", choices=list(_SUFFIXES.values()), help="by default the output's suffix, or text")
-    parser.add_argument("--output", "-o", metavar="FILE", help="in place of the terminal")
+    Output.add_flags(parser, _SUFFIXES)
     args = parser.parse_intermixed_args(arguments)
-    output = Path(args.output).expanduser() if args.output else None
-    if not (style := args.format or (_SUFFIXES.get(output.suffix.lower()) if output else "text")):
-        raise UserError(f"the name {output} gives no format; end it in {', '.join(_SUFFIXES)}, or pass --format")
-    if output:
-        _require_writable(output)
+    output = Output.chosen(args, _SUFFIXES)
+    if output.file:
+        _require_writable(output.file)
 
     choices = {name: getattr(args, name) for name in ("client", "method", "adapter", "backbone")}
     predictor = Predictor(args.run, classes=_classes(args.classes), settings=dict(args.set), **choices)
     predictions = predictor.predict(args.images, top_k=args.top_k, skip_unreadable=args.skip_unreadable)
     adapted = f"adapted by {args.adapter}" if args.adapter else "with no adapter"
     print(f"Labelled by {predictor._portable.whose()}, {adapted}.", file=sys.stderr)
-    text = {"text": _as_text, "csv": _as_csv, "json": _as_json}[style](predictions)
-    if output is None:
-        print(text)
-        return
-    # Excel takes a CSV for UTF-8 only by its mark.
-    write_bytes(output, f"{text}\n".encode("utf-8-sig" if style == "csv" else "utf-8", "backslashreplace"))
-    print("\n".join([f"Wrote {len(predictions):,} predictions to {output}", *_readings(predictions)]))
+    text = {"text": _as_text, "csv": _as_csv, "json": _as_json}[output.style](predictions)
+    output.write(text, *_readings(predictions))
 
 
 def _require_writable(output: Path) -> None:
