@@ -67,8 +67,10 @@ _ENGINE = {
     "FED.CLIENT_MEMORY_GB": Option(4.0, at_least=0),
     "BRFL.SEVERITY": Option(5, at_least=1, at_most=5),
     "BRFL.PARAMETER_SET": Option(0, choices=(0, 32, 224)),
+    "BRFL.STREAMS": Option("paper", choices=("paper", "mixtures")),
     "TTA.METHODS": Option(""),
     "TTA.VIEWS": Option(64, at_least=1),
+    "TTA.STREAM_LENGTH": Option(0, at_least=0),
     "TEST.SPLIT": Option("test", choices=("test", "val")),
 }
 

@@ -20,8 +20,9 @@ from fed.clip._backbone import Backbone
 from fed.clip._features import ImageFeatures
 from fed.data._views import Augmentation
 from fed.evaluation._federation import ClientData, Federation
+from fed.evaluation._metrics import Score
 from fed.evaluation._protocols import CLIENTS_WITH_OWN_CLASSES
-from fed.evaluation._scoring import Evaluator, Row, Score, TestedClient, score_held_out
+from fed.evaluation._scoring import Evaluator, Row, TestedClient, score_held_out
 from fed.federation._client import Client, Common
 from fed.federation._in_process import InProcess
 from fed.federation._loop import Round, Schedule, rounds_done, run_rounds
@@ -84,6 +85,11 @@ class Method:
         self.personalises = is_named and self.trains and cfg.FED.FINETUNE_EPOCHS > 0
         adapters = {adapter: ADAPTER_REGISTRY.get(adapter) for adapter in names(cfg.TTA.METHODS) if is_named}
         self._hooks = {adapter: Hook(made, node(cfg, made._node())) for adapter, made in adapters.items()}
+        if federation.held_out and (bound := [adapter for adapter, hook in self._hooks.items() if hook.calibrates]):
+            raise UserError(
+                f"{bound[0]} is calibrated on a client's own classes, and PROTOCOL {cfg.PROTOCOL} tests on others; "
+                "take it out of TTA.METHODS, or use PROTOCOL BRFL or official"
+            )
         self.rows = [Row(self.name)]
         self.rows += [Row(f"{self.name}+FT", personalised=True)] if self.personalises else []
         self.rows += [Row(adapter, self.personalises, adapter) for adapter in adapters]
@@ -184,7 +190,7 @@ class Method:
         training = optimisation_of(cfg), cfg.SEED, _augmentation(cfg, self.trainer.clip), self.prox_mu
         self._model = model
         self._common = Common(model, self._features, *training, self.start.optimiser if self.start else {})
-        self._evaluator = Evaluator(self._common, self._hooks, cfg.TTA.VIEWS, self.lr, cfg.DATALOADER.CHUNK)
+        self._evaluator = evaluator_of(cfg, self._common, self._hooks, self.lr)
         self._server = model.server(cfg.FED.WEIGHTS == "size", cfg.SEED)
 
     def _check_resumable(self, start: Start) -> None:
@@ -259,6 +265,10 @@ def _row_name(name: str, mode: str, usual_mode: str) -> str:
     if mode == usual_mode:
         return name
     return f"Fed{name}" if mode == "federated" else f"{name} ({mode})"
+
+
+def evaluator_of(cfg: CfgNode, common: Common, hooks: dict[str, Hook], lr: float) -> Evaluator:
+    return Evaluator(common, hooks, cfg.TTA.VIEWS, lr, cfg.DATALOADER.CHUNK, cfg.TTA.STREAM_LENGTH)
 
 
 def optimisation_of(cfg: CfgNode) -> Optimisation:

@@ -30,6 +30,8 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
     usual_views = all_options()["TTA.VIEWS"].default
     if any(row.adapter for method in methods for row in method.rows) and usual_views != cfg.TTA.VIEWS:
         lines.append(f"Adapters had {cfg.TTA.VIEWS} views of an image, where the papers use {usual_views}.")
+    if any(row.adapter for method in methods for row in method.rows) and cfg.TTA.STREAM_LENGTH:
+        lines.append(f"Adapters started afresh after every {cfg.TTA.STREAM_LENGTH} images.")
     if (cfg.PROTOCOL != "BRFL" or cfg.FED.PARTITION == "domain") and (own := unofficial(datasets)):
         lines.append(f"Not on the official split: {', '.join(own)}. A fixed split of what was found stands in for it.")
     return lines + [note for dataset in datasets.values() if (note := getattr(dataset, "note", ""))]

@@ -2,10 +2,10 @@
 
 import platform
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
-from statistics import pstdev
+from statistics import fmean, pstdev
 from typing import Any
 
 from yacs.config import CfgNode
@@ -45,7 +45,9 @@ def scores_of(cfg: CfgNode, federation: Federation, ran: Sequence[Method], measu
         "seed": cfg.SEED,
         "methods": methods,
         "datasets": by_dataset,
-        "client_deviation": {row: _deviations(clients) for row, clients in measured.clients.items()},
+        "client_deviation": _over_clients(measured, "accuracy", pstdev),
+        "worst_client": _over_clients(measured, "accuracy", min),
+        "calibration_error": _over_clients(measured, "calibration_error", fmean),
         "headline": cfg.TRAINER.NAME if cfg.TRAINER.NAME in methods else (named or list(methods))[-1],
     }
 
@@ -85,15 +87,18 @@ def facts_of(
     }
 
 
-def _deviations(clients: Scores) -> dict[str, float]:
-    """Over the clients, who are the whole population. Where each has one column, such as its domain, also over all."""
-    found = defaultdict(list)
-    for scores in clients.values():
-        for column, score in scores.items():
-            found[column].append(score["accuracy"])
-    if len(found) > 1 and all(len(scores) == 1 for scores in clients.values()):
-        found["avg"] = [accuracy for accuracies in found.values() for accuracy in accuracies]
-    return {column: pstdev(accuracies) for column, accuracies in found.items()}
+def _over_clients(measured: Measured, figure: str, combine: Callable[[list[float]], float]) -> Results:
+    """By row and column. Where each client has one column, such as its domain, also over all."""
+    rows = {}
+    for row, clients in measured.clients.items():
+        found: dict[str, list[float]] = defaultdict(list)
+        for scores in clients.values():
+            for column, score in scores.items():
+                found[column] += [score[figure]] if figure in score else []  # which a stored score may lack
+        if len(found) > 1 and all(len(scores) == 1 for scores in clients.values()):
+            found["avg"] = [value for values in found.values() for value in values]
+        rows[row] = {column: combine(values) for column, values in found.items() if values}
+    return rows
 
 
 def _versions() -> dict[str, str]:

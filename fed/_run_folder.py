@@ -122,7 +122,7 @@ def adopt(source: Path, folder: Path, method: Method, settings: Values) -> None:
     if not there.exists() or (here.exists() and rounds_done(here) >= rounds_done(there)):
         return
     tuned_alike = of_fine_tuning(stored_settings(source) or {}) == of_fine_tuning(settings)
-    left = shutil.ignore_patterns(".*", "scores-*", *(() if tuned_alike else ("personalised.*",)))
+    left = shutil.ignore_patterns(".*", "scores-*", "calibration-*", *(() if tuned_alike else ("personalised.*",)))
     shutil.rmtree(folder / method.name, ignore_errors=True)  # the first rounds, at most, of the same training
     copy = partial(shutil.copytree, source / method.name, ignore=left, dirs_exist_ok=True)
     build_folder(folder / method.name, copy)

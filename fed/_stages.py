@@ -22,5 +22,6 @@ def of_fine_tuning(settings: Values) -> Values:
 
 def of_row(settings: Values, trainer: str, personalised: bool, adapter: str) -> Values:
     """`trainer` and `adapter` are config nodes."""
-    read = (*_SCORING, *([_FINE_TUNING] if personalised else []), *([f"{adapter}.", "TTA.VIEWS"] if adapter else []))
+    of_adapting = [f"{adapter}.", "TTA.VIEWS", "TTA.STREAM_LENGTH"] if adapter else []
+    read = (*_SCORING, *([_FINE_TUNING] if personalised else []), *of_adapting)
     return of_training(settings, trainer) | {key: value for key, value in settings.items() if key.startswith(read)}

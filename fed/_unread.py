@@ -44,6 +44,7 @@ def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> li
         "FED.FINETUNE_": (is_named_a_row, follows_named),
         "TTA.METHODS": (is_named_a_row, follows_named),
         "TTA.VIEWS": (adapters, "no adapter runs"),
+        "TTA.STREAM_LENGTH": (adapters, "no adapter runs"),
         "DATALOADER.TRAIN_X.DROP_LAST": (not cfg.FED.TRAINER, "Dassl's own loader feeds FED.TRAINER"),
         "BRFL.": (is_brfl, "the protocol is not BRFL"),
         **dict.fromkeys(_OF_OWN_DATA, (has_own_data, "it is for your own folders and tables")),

@@ -9,6 +9,8 @@ import numpy as np
 
 from fed.data._images import Corruption, Picture
 
+_USUAL_SHARES = 0, 25, 50, 75, 100
+
 
 @dataclass(frozen=True)
 class Example:
@@ -28,6 +30,14 @@ def shifted_streams(
     corr = [replace(example, picture=replace(example.picture, corruption=corruption)) for example in ori]
     ooc = _out_of_client(held_out, client, rng)
     return _shuffled({"ori": ori, "corr": corr, "ooc": ooc, "mix": ori + corr + ooc}, rng)
+
+
+def mixed_streams(held_out: Sequence[Sequence[Example]], client: int, rng: np.random.Generator) -> Streams:
+    """Streams as long as Ori, by their share of its images, and one that turns from Ori to OoC half-way."""
+    pure = _shuffled({"ori": list(held_out[client]), "ooc": _out_of_client(held_out, client, rng)}, rng)
+    ori, ooc = pure.values()
+    usual = {f"{share}% usual": round(share * len(ori) / 100) for share in _USUAL_SHARES}
+    return _shuffled({name: ori[:count] + ooc[count:] for name, count in usual.items()}, rng) | {"switch": ori + ooc}
 
 
 def natural_streams(

@@ -17,7 +17,7 @@ from fed._text import printable
 from fed.clip._backbone import Backbone
 from fed.deploy._predictor import Predictor
 from fed.deploy._run import StoredRun
-from fed.evaluation._scoring import summed
+from fed.evaluation._metrics import summed
 from fed.evaluation._table import heading, table
 from fed.federation._loop import rounds_done
 

@@ -23,6 +23,7 @@ from fed.federation._trainer import Classes
 
 # Besides the trainer's own keys, those that scoring and the adapters read.
 _KEPT = ("SEED", "MODEL.PRECISION", "OPTIM.", "DATALOADER.TRAIN_X.", "TTA.")
+_STATES = "trained", "personalised", "calibrations"
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Portable:
     preprocessing: dict[str, Any] = field(default_factory=dict)
     trained: Tensors = field(default_factory=dict)  # the whole model after the last round
     personalised: Tensors = field(default_factory=dict)  # and after fine-tuning, if there was any
+    calibrations: Tensors = field(default_factory=dict)  # what adapters kept of the client's training images
 
     @classmethod
     def outline(cls, run: StoredRun, method: str, client: str) -> "Portable":
@@ -66,12 +68,13 @@ class Portable:
         if "backbone_identity" not in record:
             raise UserError(f"{file} is no export; give a run folder, or a file that `fedprompt export` wrote")
         _require_trainer(record["trainer"])
-        known = {one.name: record[one.name] for one in fields(cls) if one.name in record}
-        return cls(**known, trained=under("trained/", tensors), personalised=under("personalised/", tensors))
+        known: dict[str, Any] = {one.name: record[one.name] for one in fields(cls) if one.name in record}
+        known |= {state: under(f"{state}/", tensors) for state in _STATES}
+        return cls(**known)
 
     def write(self, file: Path) -> None:
         record = dict(vars(self))
-        states = {state: record.pop(state) for state in ("trained", "personalised")}
+        states = {state: record.pop(state) for state in _STATES}
         tensors = {f"{state}/{name}": tensor for state, of in states.items() for name, tensor in of.items()}
         write_tensors(file, tensors, record)
 
@@ -98,7 +101,10 @@ class Portable:
 
         if self.client:
             trained = server.deploy(self.client) | personal(self.client)
-            return replace(about, trained=trained, personalised=run.personalised(self.method, self.client))
+            place = self.method, self.client
+            return replace(
+                about, trained=trained, personalised=run.personalised(*place), calibrations=run.calibrations(*place)
+            )
         return replace(about, trained=server.shared | mean_state(model, list(map(personal, run.record["clients"]))))
 
     def whose(self) -> str:

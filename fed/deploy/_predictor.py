@@ -12,10 +12,10 @@ from torch import Tensor
 from fed._config import checked
 from fed._errors import UserError
 from fed._limits import check_classes
-from fed._method import optimisation_of
+from fed._method import evaluator_of, optimisation_of
 from fed._progress import progress
 from fed._registry import ADAPTER_REGISTRY
-from fed._storage import cache_root
+from fed._storage import cache_root, under
 from fed._text import composed
 from fed._yaml import node
 from fed.clip._backbone import Backbone, load_backbone
@@ -94,6 +94,9 @@ class Predictor:
         self._adapter, self._hooks = adapter, {adapter: Hook(kind, node(cfg, kind._node()))} if kind else {}
         if model.prompt(portable.own, self._classes) is None and adapter:
             raise UserError(f"{portable.method} has no single prompt for {adapter} to start from; drop the adapter")
+        self._calibration = under(f"{adapter}/", portable.calibrations)
+        if adapter and self._hooks[adapter].calibrates:
+            self._require_calibration()
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -121,10 +124,8 @@ class Predictor:
         """A few hundred rows at a time, so that memory does not grow with the images. An adapter needs them all."""
         portable, evaluator, features = self._portable, self._evaluator, self._evaluator.common.features
         if self._adapter:
-            adapting = partial(
-                evaluator.adapting, self._adapter, portable.trained, portable.own, self._classes, pictures
-            )
-            probabilities, found = evaluator.alone(adapting)
+            deployed = evaluator.deployed(portable.trained, portable.own, self._classes, self._calibration)
+            probabilities, found = evaluator.alone(partial(evaluator.adapting, self._adapter, deployed, pictures))
             readings |= found
             yield probabilities
             return
@@ -141,7 +142,19 @@ class Predictor:
         features.keep_no_patches()
         common = Common(self._model, features, optimisation_of(cfg), cfg.SEED)
         lr = cfg.OPTIM.LR if trainer.options.LR < 0 else trainer.options.LR
-        return Evaluator(common, self._hooks, cfg.TTA.VIEWS, lr, cfg.DATALOADER.CHUNK)
+        return evaluator_of(cfg, common, self._hooks, lr)
+
+    def _require_calibration(self) -> None:
+        needs = f"{self._adapter} needs what a client keeps of its training images"
+        if not self._portable.client:
+            raise UserError(f"{needs}; name one with --client")
+        if not self._calibration:
+            raise UserError(
+                f"{needs}, which this run did not; repeat it into another folder with TTA.METHODS {self._adapter}, "
+                "and with --model-dir so that nothing trains again"
+            )
+        if list(self.classes) != self._portable.classes:
+            raise UserError(f"{needs}, which says nothing of other classes; drop --classes")
 
     def _load(self, portable: Portable, given: str) -> Backbone:
         cfg, name = self._cfg, given or portable.backbone

@@ -12,6 +12,7 @@ from fed._storage import Tensors, read_json, read_tensors
 from fed._text import a_few, composed
 from fed._yaml import Values, read_yaml
 from fed.data._dataset import DatasetBase
+from fed.evaluation._scoring import CALIBRATION
 from fed.federation._client import PERSONALISED, UNTRAINED
 from fed.federation._state import KeptState, State
 from fed.federation._trainer import Classes
@@ -107,6 +108,13 @@ class StoredRun:
         state = KeptState(State({}, {}), folder, in_memory=True)
         state.restore(round_number)
         return state.get().personal
+
+    def calibrations(self, method: str, client: str) -> Tensors:
+        """Each name starts with its adapter's and a slash."""
+        folder, rows = self.folder / method / "clients" / client, self.results["rows"]
+        files = {name: folder / CALIBRATION.format(name) for name, row in rows.items() if row["adapter"]}
+        kept = {adapter: read_tensors(file)[0] for adapter, file in files.items() if file.is_file()}
+        return {f"{adapter}/{name}": tensor for adapter, tensors in kept.items() for name, tensor in tensors.items()}
 
     def personalised(self, method: str, client: str) -> Tensors:
         """Nothing if the method was not fine-tuned."""

@@ -13,7 +13,7 @@ from fed._limits import check_clients
 from fed._seeding import generator
 from fed.data import _partitions
 from fed.data._images import Corruption
-from fed.data._streams import Example, deal_like, natural_streams, shifted_streams
+from fed.data._streams import Example, Streams, deal_like, mixed_streams, natural_streams, shifted_streams
 from fed.evaluation._federation import ClientData, Federation, classes_of, read_examples, val_is_test
 
 log = logging.getLogger(__name__)
@@ -22,20 +22,20 @@ log = logging.getLogger(__name__)
 def brfl(cfg: CfgNode, title: str, dataset: Any) -> Federation:
     classes = classes_of(dataset, title, cfg.DATASET.TEMPLATE)
     # Shifted sets have only test images, so settings are chosen on the corrupted streams in their place.
-    shifted: dict[str, Any] = getattr(dataset, "_shifted_sets", dict)() if cfg.TEST.SPLIT == "test" else {}
+    is_natural = (cfg.TEST.SPLIT, cfg.BRFL.STREAMS) == ("test", "paper")
+    shifted: dict[str, Any] = getattr(dataset, "_shifted_sets", dict)() if is_natural else {}
     splits = dataset.train_x, () if val_is_test(dataset) else dataset.val, dataset.test
     pool = read_examples(item for items in splits for item in items or ())
     shares = _partitions.brfl(_labels(pool), cfg.FED.NUM_CLIENTS, cfg.FED.ALPHA, generator(cfg.SEED, "partition"))
     held_out = [_at(pool, getattr(share, cfg.TEST.SPLIT)) for share in shares]
     dealt = {name: _deal(name, read_examples(items), held_out, cfg.SEED) for name, items in shifted.items()}
-    corruption = Corruption(cfg.SEED, cfg.BRFL.SEVERITY, cfg.BRFL.PARAMETER_SET)
     clients = []
     for number, share in enumerate(shares):
-        rng = generator(cfg.SEED, "streams", number)
         if dealt:
+            rng = generator(cfg.SEED, "streams", number)
             streams = natural_streams(held_out, number, {name: own[number] for name, own in dealt.items()}, rng)
         else:
-            streams = shifted_streams(held_out, number, corruption, rng)
+            streams = _streams(cfg, held_out, number)
         clients.append(ClientData(title, classes, _at(pool, share.train), streams, _at(pool, share.val)))
     return Federation.numbering(clients)
 
@@ -71,13 +71,14 @@ def brfl_by_site(cfg: CfgNode, title: str, dataset: Any) -> Federation:
     """BRFL's streams for clients that are real, and keep their own splits."""
     clients = list(official(cfg, title, dataset, 0).clients.values())
     held_out = [scored for client in clients for scored in client.streams.values()]
-    corruption = Corruption(cfg.SEED, cfg.BRFL.SEVERITY, cfg.BRFL.PARAMETER_SET)
-    return Federation.numbering(
-        [
-            replace(client, streams=shifted_streams(held_out, at, corruption, generator(cfg.SEED, "streams", at)))
-            for at, client in enumerate(clients)
-        ]
-    )
+    return Federation.numbering([replace(one, streams=_streams(cfg, held_out, at)) for at, one in enumerate(clients)])
+
+
+def _streams(cfg: CfgNode, held_out: Sequence[Sequence[Example]], client: int) -> Streams:
+    rng = generator(cfg.SEED, "streams", client)
+    if cfg.BRFL.STREAMS == "mixtures":
+        return mixed_streams(held_out, client, rng)
+    return shifted_streams(held_out, client, Corruption(cfg.SEED, cfg.BRFL.SEVERITY, cfg.BRFL.PARAMETER_SET), rng)
 
 
 def _shares(

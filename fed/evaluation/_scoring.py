@@ -1,20 +1,20 @@
 """The one evaluator. On a client's own streams it runs on the client, and only counts and readings leave it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from statistics import fmean, mode
 
 import torch
 from torch import Tensor
 
-from fed._storage import Tensors, read_json, write_json
+from fed._storage import Tensors, read_json, write_json, write_tensors
 from fed.clip._together import Result, Routine, alone
 from fed.data._images import Picture
 from fed.data._streams import Example
 from fed.evaluation._federation import ClientData, HeldOut
+from fed.evaluation._metrics import Score, measure, summed
 from fed.federation._client import Client, Common
 from fed.federation._messages import Message
 from fed.federation._model import Model
@@ -23,7 +23,7 @@ from fed.federation._trainer import Classes
 from fed.testtime._adapter import Deployed, Readings, Stream
 from fed.testtime._hook import Hook, clip_prompt
 
-Score = dict[str, Any]  # correct, total, accuracy, an adapter's readings, and at first the counts by class
+CALIBRATION = "calibration-{}.safetensors"  # with the adapter's name
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Evaluator:
     views: int
     lr: float
     chunk: int
+    stream_length: int = 0  # after which an adapter starts afresh
 
     def score(
         self, row: Row, trained: Tensors, own: Tensors, classes: Classes, examples: Sequence[Example], *occasion: str
@@ -61,6 +62,7 @@ class Evaluator:
         examples: Sequence[Example],
         *occasion: str,
         known: Tensors | None = None,
+        calibration: Tensors | None = None,
     ) -> Routine[Score]:
         """`trained` is the model after the last round, and `own` that after any fine-tuning.
 
@@ -68,34 +70,40 @@ class Evaluator:
         """
         common, pictures = self.common, [example.picture for example in examples]
         if not row.adapter:
-            return count_correct(common.model.logits(own, classes, common.features.batch(pictures)), examples, classes)
-        adapting = self.adapting(row.adapter, trained, own, classes, pictures, *occasion, known=known)
-        probabilities, readings = yield from adapting
-        return readings | count_correct(probabilities, examples, classes)
+            logits = common.model.logits(own, classes, common.features.batch(pictures))
+            return measure(logits.softmax(1), examples, classes)
+        deployed = self.deployed(trained, own, classes, calibration)
+        probabilities, readings = yield from self.adapting(row.adapter, deployed, pictures, *occasion, known=known)
+        return readings | measure(probabilities, examples, classes)
 
     def adapting(
         self,
         adapter: str,
-        trained: Tensors,
-        own: Tensors,
-        classes: Classes,
+        deployed: Deployed,
         pictures: Sequence[Picture],
         *occasion: str,
         known: Tensors | None = None,
     ) -> Routine[tuple[Tensor, Readings]]:
-        seed = self.common.seed
-        stream = Stream(pictures, self.common.features, seed, self.views, known)
-        return self.hooks[adapter].running(self._deployed(trained, own, classes), stream, seed, *occasion)
+        seed, length, results = self.common.seed, self.stream_length or len(pictures), []
+        for first in range(0, len(pictures), length):
+            stream = Stream(pictures[first : first + length], self.common.features, seed, self.views, known)
+            place = (*occasion, first) if first else occasion
+            results.append((yield from self.hooks[adapter].running(deployed, stream, seed, *place)))
+        probabilities, readings = zip(*results, strict=True)
+        return torch.cat(probabilities), _typical(readings)
 
-    def _deployed(self, trained: Tensors, own: Tensors, classes: Classes) -> Deployed:
+    def deployed(
+        self, trained: Tensors, own: Tensors, classes: Classes, calibration: Tensors | None = None
+    ) -> Deployed:
         model = self.common.model
         global_prompt, local_prompt = model.prompt(trained, classes), model.prompt(own, classes)
         assert global_prompt and local_prompt, "a trainer with no prompt is refused before training"
         clip = model.trainer.clip
         template = clip_prompt(clip, classes.template, classes.names)
         optimisation = self.common.optimisation
+        kept = {name: tensor.to(clip.device) for name, tensor in (calibration or {}).items()}
         prompts = global_prompt, local_prompt, template
-        return Deployed(clip, *prompts, self.lr, optimisation.batch_size, self.chunk, optimisation)
+        return Deployed(clip, *prompts, self.lr, optimisation.batch_size, self.chunk, optimisation, calibration=kept)
 
 
 class TestedClient(Client):
@@ -125,7 +133,8 @@ class TestedClient(Client):
     def score(self, message: Message) -> Routine[Message]:
         """Score one row of the table. The scores are kept, so that a resumed run does not adapt again."""
         row = Row(**message.values)
-        scoring = partial(self._evaluator.scoring, row, *self.states(row, message.tensors), self.classes, known={})
+        model = *self.states(row, message.tensors), self.classes
+        scoring = partial(self._evaluator.scoring, row, *model, known={}, calibration=self._calibration(row, *model))
         scores = {}
         for name, examples in self._streams.items():
             if examples:
@@ -134,12 +143,29 @@ class TestedClient(Client):
         write_json(self._scores_file(row), {"streams": scores, "classes": by_class})
         return Message(values=scores)
 
+    def _calibration(self, row: Row, trained: Tensors, own: Tensors, classes: Classes) -> Tensors:
+        """It is saved for predictions, which have no training images."""
+        hook = self._evaluator.hooks.get(row.adapter)
+        if not (hook and hook.calibrates):
+            return {}
+        deployed, features = self._evaluator.deployed(trained, own, classes), self._images[:].features
+        calibration = hook.calibration(deployed, features, self._labels.clone(), self.common.seed, self.name)
+        write_tensors(self.folder / CALIBRATION.format(row.adapter), calibration)
+        return calibration
+
     def _scores_file(self, row: Row) -> Path:
         return self.folder / f"scores-{row.name}.json"
 
     def states(self, row: Row, shared: Tensors) -> tuple[Tensors, Tensors]:
         trained = self.trained(shared)
         return trained, self.personalised() if row.personalised else trained
+
+
+def _typical(readings: Sequence[Readings]) -> Readings:
+    """Over a stream's pieces: a number's mean, and a word's most frequent value."""
+    names = dict.fromkeys(name for some in readings for name in some)
+    found = {name: [one[name] for one in readings if name in one] for name in names}
+    return {name: mode(of) if isinstance(of[0], str) else fmean(map(float, of)) for name, of in found.items()}
 
 
 def score_held_out(
@@ -170,19 +196,3 @@ def mean_state(model: Model, states: Sequence[Tensors]) -> Tensors:
         name: torch.stack([one[name].to(initial.device, torch.float64) for one in states]).mean(0).to(initial.dtype)
         for name, initial in model.initial_personal.items()
     }
-
-
-def count_correct(scores: Tensor, examples: Sequence[Example], classes: Classes) -> Score:
-    predicted = zip(scores.argmax(1).tolist(), examples, strict=True)
-    by_class = summed((classes.names[one.label], (label == one.label, 1)) for label, one in predicted)
-    correct = sum(right for right, _ in by_class.values())
-    return {"correct": correct, "total": len(examples), "accuracy": 100 * correct / len(examples), "classes": by_class}
-
-
-def summed(counts: Iterable[tuple[str, Sequence[int]]]) -> dict[str, tuple[int, int]]:
-    """The correct answers and the images of each class."""
-    sums: dict[str, tuple[int, int]] = {}
-    for name, (correct, total) in counts:
-        before = sums.get(name, (0, 0))
-        sums[name] = before[0] + correct, before[1] + total
-    return sums

@@ -4,6 +4,7 @@ import gc
 import types
 from collections.abc import Iterable
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from fed._storage import Tensors
 from fed.data._streams import Example
 from fed.federation._client import Client
 from fed.testing._contract import Contract, Train
-from fed.testing._tiny import make_deployed, make_hook, make_stream, stored_tensors
+from fed.testing._tiny import make_deployed, make_hook, make_stream, random_batch, stored_tensors
 from fed.testtime._hook import Hook
 
 
@@ -34,8 +35,9 @@ def reachable(*roots: object) -> Iterable[object]:
 
 class AdapterContract(Contract):
     @pytest.fixture
-    def model(self, clip: Backbone) -> Deployed:
-        return make_deployed(clip)
+    def model(self, clip: Backbone, adapter: str) -> Deployed:
+        model, features = make_deployed(clip), random_batch(clip).features
+        return replace(model, calibration=make_hook(adapter).calibration(model, features, torch.arange(7) % 3))
 
     @pytest.fixture
     def stream(self, clip: Backbone, images: Path, tmp_path: Path) -> Stream:

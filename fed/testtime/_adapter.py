@@ -1,7 +1,7 @@
 """What a test-time method defines, and what it is given."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -35,6 +35,7 @@ class Deployed:
     batch_size: int  # the training batch
     _chunk: int = 0
     _optimisation: Optimisation = _USUAL
+    calibration: Tensors = field(default_factory=dict, kw_only=True)  # what the adapter's `calibrate` returned
 
     def contexts_at_once(self, prompt: Prompt) -> int:
         """How many copies of this prompt one backward pass has room for."""
@@ -84,6 +85,10 @@ class Adapter(HasOptions):
 
     def __init__(self, options: CfgNode) -> None:
         self.options = options
+
+    def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> Tensors:
+        """Optional: what to keep from the client's training images. It is saved there, and never uploaded."""
+        return {}
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         """Class probabilities, [N, C], and any readings worth recording. Gradients are off unless enabled."""

@@ -8,6 +8,7 @@ from yacs.config import CfgNode
 
 from fed._errors import UserError
 from fed._seeding import seeded_torch
+from fed._storage import Tensors
 from fed.clip._backbone import Backbone
 from fed.clip._text import Prompt
 from fed.clip._together import Routine, alone
@@ -25,6 +26,14 @@ class Hook:
     def pauses(self) -> bool:
         """Whether its steps can share calls of the text tower with other clients'."""
         return self.adapter.predict is SteppingAdapter.predict
+
+    @property
+    def calibrates(self) -> bool:
+        return self.adapter.calibrate is not Adapter.calibrate
+
+    def calibration(self, model: Deployed, features: Tensor, labels: Tensor, *occasion: object) -> Tensors:
+        with torch.no_grad(), seeded_torch("calibration", *occasion):
+            return self.adapter(self.options).calibrate(model, features, labels)
 
     def run(self, model: Deployed, stream: Stream, *occasion: object) -> tuple[Tensor, Readings]:
         return alone(model.clip.text, self.running(model, stream, *occasion))

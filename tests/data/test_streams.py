@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fed.data._images import Picture
-from fed.data._streams import Example, deal_like, natural_streams
+from fed.data._streams import Example, deal_like, mixed_streams, natural_streams
 
 
 def examples(name, labels):
@@ -39,3 +39,12 @@ def test_mix_draws_from_all_but_ooc():
     assert sources == {"ori": {"own": 200}, "a": {"shifted": 600}, "v2": {}, "ooc": {"other": 200}}
     assert (set(mix), mix.total()) == ({"own", "shifted"}, 200)
     assert 130 < mix["shifted"] < 170
+
+
+def test_mixtures_hold_their_share_of_the_clients_own_images():
+    held_out = [[Example(Picture(f"{client} {at}", ""), client) for at in range(8)] for client in range(3)]
+    streams = mixed_streams(held_out, 1, np.random.default_rng(0))
+    is_own = {name: [example.label == 1 for example in stream] for name, stream in streams.items()}
+    assert is_own.pop("switch") == [True] * 8 + [False] * 8
+    assert [(sum(own), len(own)) for own in is_own.values()] == [(count, 8) for count in (0, 2, 4, 6, 8)]
+    assert is_own["50% usual"] != sorted(is_own["50% usual"], reverse=True)

@@ -14,14 +14,14 @@ def sites(tmp_path_factory):
 
 @pytest.fixture
 def scored(monkeypatch):
-    """The files and the scores of each test set, as the evaluator counts it."""
-    seen, count = [], _scoring.count_correct
+    """The files and the probabilities of each test set, as the evaluator counts it."""
+    seen, count = [], _scoring.measure
 
     def watch(scores, examples, classes):
         seen.append(([example.picture.source for example in examples], scores))
         return count(scores, examples, classes)
 
-    monkeypatch.setattr(_scoring, "count_correct", watch)
+    monkeypatch.setattr(_scoring, "measure", watch)
     return seen
 
 

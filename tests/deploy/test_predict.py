@@ -25,8 +25,7 @@ def probabilities(predictor, files):
     return torch.tensor([[dict(one.top)[name] for name in predictor.classes] for one in found])
 
 
-def assert_as_scored(predictor, files, scores, tolerance=1e-5):
-    expected = scores if predictor._adapter else scores.softmax(1)
+def assert_as_scored(predictor, files, expected, tolerance=1e-5):
     torch.testing.assert_close(probabilities(predictor, files), expected, rtol=0, atol=tolerance)
 
 
@@ -55,7 +54,7 @@ def test_a_clients_predictions_and_its_exports_are_the_evaluators(run, scored, t
     assert_as_scored(Predictor(tmp_path / "own.safetensors"), files, scores)
 
 
-@pytest.mark.parametrize("adapter", ["PL", "TENT", "TPT", "COTE"])
+@pytest.mark.parametrize("adapter", ["PL", "TENT", "TPT", "COTE", "Blend"])
 def test_an_adapters_predictions_are_the_evaluators(run, scored, tmp_path, adapter):
     folder = run("TTA.METHODS", adapter, "TTA.COTE.TAU", 0.3, "TTA.PL.LR", 0.1)
     files, scores = scored[-1]
@@ -67,7 +66,7 @@ def test_an_adapters_predictions_are_the_evaluators(run, scored, tmp_path, adapt
     ):
         assert_as_scored(predictor, files, scores, tolerance=1e-4)
     stored = json.loads((folder / "results.json").read_text())["clients"][adapter][str(SITES.index(site))][site]
-    readings = {name: stored[name] for name in stored.keys() - {"correct", "total", "accuracy"}}
+    readings = {name: stored[name] for name in stored.keys() - {"correct", "total", "accuracy", "calibration_error"}}
     assert predictor.predict(files).readings == pytest.approx(readings)
 
 
@@ -87,7 +86,7 @@ def test_zero_shot_probabilities_are_open_clips(run, sites, backbone):
     model, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{backbone}")
     files, texts = sorted(sites.rglob("0.png")), support.tokenizer()(["art of a oak", "art of a red fox"])
     logits, _ = model.eval().get_logits(torch.stack([preprocess(Image.open(file)) for file in files]), texts)
-    assert_as_scored(predictor, files, logits.detach())
+    assert_as_scored(predictor, files, logits.detach().softmax(1))
 
 
 def test_an_export_needs_no_run_data_or_cache_and_holds_nothing_personal(sites, backbone, tmp_path, refusal):
@@ -150,6 +149,8 @@ def test_a_mistake_gets_one_line(run, sites, backbone, tmp_path, refusal):
         (["--method", "FedOPT"], "did you mean FedOTP"),
         (["--client", "west"], "no client 'west'"),
         (["--adapter", "TPP"], "did you mean TPT"),
+        (["--adapter", "Blend"], "name one with --client"),
+        (["--adapter", "Blend", "--client", "east"], "with TTA.METHODS Blend"),
         (["--classes", "cat,yak"], "cannot score the class 'yak'"),
         (["--classes", "cat"], "no file and no list"),
         (["--set", "FED.ROUNDS", 3], "cannot be set for a prediction"),

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fed import Deployed, Prompt, Stream
+from fed import Deployed, Option, Prompt, Stream
 from fed._progress import progress
 from fed.clip._together import Routine, alone, through_tower
 
-_IMAGES_AT_ONCE = 256  # whose views are held in memory
+IMAGES_AT_ONCE = 256  # whose views are held in memory
+START = Option("local", choices=("local", "global", "clip"))
 
 Loss = Callable[[Tensor], Tensor]  # of logits
 MakeOptimiser = Callable[[list[Tensor]], Optimizer]
@@ -24,6 +25,14 @@ def entropy(logits: Tensor) -> Tensor:
 def marginal_entropy(logits: Tensor) -> Tensor:
     """TPT's loss, [B, views, C] → [B]: the entropy of the views' mean prediction."""
     return entropy(logits.log_softmax(-1).logsumexp(1))
+
+
+def starting_prompt(model: Deployed, start: str) -> Prompt:
+    return getattr(model, f"{start}_prompt")
+
+
+def views_kept(share: float, views: int) -> int:
+    return max(1, math.floor(round(share * views, 9)))
 
 
 def rate(setting: float, model: Deployed) -> float:
@@ -76,9 +85,8 @@ class _SharedStart:
 
     @torch.enable_grad()
     def gradient(self, views: Tensor) -> Tensor:
-        return torch.autograd.grad(self._loss(views[None] @ self.scaled_features.T), self._context, retain_graph=True)[
-            0
-        ]
+        loss = self._loss(views[None] @ self.scaled_features.T)
+        return torch.autograd.grad(loss, self._context, retain_graph=True)[0]
 
 
 def tune_singly(
@@ -102,9 +110,9 @@ def tune_singly(
     shared = _SharedStart(model, start, loss) if clip.device.type == "cpu" else None
     scaled_features = shared.scaled_features.detach() if shared else clip.logit_scale * clip.text.encode(start)
     with progress("Adapting to each image", "image", total=len(images), delay=2) as bar:
-        for some in images.split(_IMAGES_AT_ONCE):
+        for some in images.split(IMAGES_AT_ONCE):
             views = stream.views(some)
-            count = max(1, math.floor(round(share * views.shape[1], 9)))
+            count = views_kept(share, views.shape[1])
             chosen = entropy(views @ scaled_features.T).topk(count, largest=not confident).indices
             kept = views.take_along_dim(chosen[..., None], dim=1)
             for own, plain in zip(kept.split(size), stream.features[some].split(size), strict=True):

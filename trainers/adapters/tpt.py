@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
 
-from ._tuning import marginal_entropy, tune_singly
+from ._tuning import START, marginal_entropy, starting_prompt, tune_singly
 
 __all__ = ["TPT"]
 
@@ -20,7 +20,7 @@ class TPT(Adapter):
         "LR": Option(5e-3, at_least=0),
         "SHARE": Option(0.1, above=0, at_most=1),
         "STEPS": Option(1, at_least=1),
-        "START": Option("local", choices=("local", "global", "clip")),
+        "START": START,
     }
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
@@ -28,7 +28,7 @@ class TPT(Adapter):
         tuned = partial(
             tune_singly,
             model,
-            getattr(model, f"{options.START}_prompt"),
+            starting_prompt(model, options.START),
             stream,
             share=options.SHARE,
             confident=True,

@@ -1,0 +1,39 @@
+"""What a client learns from its own labelled images, for adapters that reason about class shares."""
+
+import math
+
+from torch import Tensor
+
+from fed import Adapter, Deployed
+
+_SCALES = 0.01, 100.0  # the range of 1/T. The upper end is met where every training image is classified correctly
+_HALVINGS = 24
+
+
+class CalibratedAdapter(Adapter):
+    def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        logits = model.clip.logits(features, model.global_prompt)
+        return {"counts": labels.bincount(minlength=logits.shape[1]).float(), "temperature": _fit(logits, labels)}
+
+
+def calibrated(model: Deployed, features: Tensor) -> tuple[Tensor, Tensor]:
+    """The global and the local prompt's log-probabilities, at the client's temperature."""
+    shared, own = (model.clip.logits(features, prompt) for prompt in (model.global_prompt, model.local_prompt))
+    temperature = model.calibration["temperature"]
+    return (shared / temperature).log_softmax(1), (own / temperature).log_softmax(1)
+
+
+def class_shares(model: Deployed) -> Tensor:
+    """π."""
+    return model.calibration["counts"] / model.calibration["counts"].sum()
+
+
+def _fit(logits: Tensor, labels: Tensor) -> Tensor:
+    """The temperature of least cross-entropy. That is convex in 1/T, so its slope is bisected."""
+    margins = logits - logits.take_along_dim(labels[:, None], dim=1)
+    low, high = map(math.log, _SCALES)
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        slope = ((math.exp(middle) * margins).softmax(1) * margins).sum()
+        low, high = (low, middle) if slope > 0 else (middle, high)
+    return logits.new_tensor(math.exp(-(low + high) / 2))

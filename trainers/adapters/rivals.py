@@ -1,0 +1,44 @@
+"""Simple rules that know all that Blend knows, so that its gain is not credited to the label histogram alone."""
+
+from torch import Tensor
+
+from fed import ADAPTER_REGISTRY, Deployed, Stream
+
+from ._priors import CalibratedAdapter, calibrated, class_shares
+
+__all__ = ["LocalPrior", "MeanOfPrompts", "PriorEM"]
+
+_SETTLED, _MOST_ITERATIONS = 1e-5, 1000
+
+
+@ADAPTER_REGISTRY.register()
+class LocalPrior(CalibratedAdapter):
+    """The local prompt's probabilities times the client's label histogram."""
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+        _, own = calibrated(model, stream.features)
+        return (own + class_shares(model).log()).softmax(1), {}
+
+
+@ADAPTER_REGISTRY.register()
+class MeanOfPrompts(CalibratedAdapter):
+    """The mean of the global and the local prompt's probabilities."""
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+        shared, own = calibrated(model, stream.features)
+        return (shared.exp() + own.exp()) / 2, {}
+
+
+@ADAPTER_REGISTRY.register()
+class PriorEM(CalibratedAdapter):
+    """The global prompt, with the stream's class shares estimated by EM (Saerens et al. 2002)."""
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+        shared, _ = calibrated(model, stream.features)
+        posterior = shared.exp()
+        for _ in range(_MOST_ITERATIONS):
+            shares = posterior.mean(0)
+            posterior = (shared + shares.log()).softmax(1)
+            if (posterior.mean(0) - shares).abs().max() < _SETTLED:
+                break
+        return posterior, {}

@@ -1,0 +1,78 @@
+"""StatA (Zanella et al. 2025, "Realistic Test-Time Adaptation of Vision-Language Models")."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
+
+from ._tuning import START, starting_prompt
+
+__all__ = ["StatA"]
+
+_NEIGHBOURS = 3
+_FITS, _PROPAGATIONS = 10, 5
+_LIKELIHOOD_TEMPERATURE = 50
+_ROWS_AT_ONCE = 1024
+_TINY = 1e-12
+
+
+@ADAPTER_REGISTRY.register()
+class StatA(Adapter):
+    """Fits a Gaussian for each class to a whole batch, anchored to the class's text, with no gradient."""
+
+    defaults = {
+        "ALPHA": Option(1.0, above=0),  # the anchor's weight, in images
+        "LAMBDA": Option(1.0, at_least=0),
+        "SOFT": False,
+        "BATCH_SIZE": Option(-1, at_least=1),  # -1: the whole stream
+        "START": START,
+    }
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+        texts = model.clip.text.encode(starting_prompt(model, self.options.START))
+        batches = stream.features.split(len(stream) if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE)
+        return torch.cat([self._assign(x, texts, model.clip.logit_scale * x @ texts.T) for x in batches]), {}
+
+    def _assign(self, x: Tensor, texts: Tensor, logits: Tensor) -> Tensor:
+        z = logits.softmax(1)
+        if len(x) <= _NEIGHBOURS:
+            return z
+        options, links = self.options, _links(x)
+        anchor = (_scatter(x, z, texts).sum(0) / len(x)).clamp(min=_TINY)  # σ⁰
+        means, variances = texts, anchor.expand_as(texts)
+        for fit in range(_FITS + 1):
+            evidence = logits + _log_likelihood(x, means, variances) / _LIKELIHOOD_TEMPERATURE
+            for _ in range(_PROPAGATIONS):
+                z = (evidence + options.LAMBDA / (2 * _NEIGHBOURS) * _spread(z, *links)).softmax(1)
+            if fit < _FITS:
+                counts = z.sum(0) if options.SOFT else F.one_hot(z.argmax(1), len(texts)).sum(0)
+                beta = (counts / (counts + options.ALPHA))[:, None]
+                means = F.normalize(beta * F.normalize(z.T @ x) + (1 - beta) * texts)
+                seen = _scatter(x, z, means) / z.sum(0).clamp(min=_TINY)[:, None]
+                variances = (beta * seen + (1 - beta) * (anchor + (texts - means).square())).clamp(min=_TINY)
+        return z
+
+
+def _links(x: Tensor) -> tuple[Tensor, Tensor]:
+    """W, as each image's similarities to its nearest others, and their indices."""
+    found = []
+    for rows in torch.arange(len(x), device=x.device).split(_ROWS_AT_ONCE):
+        found.append((x[rows] @ x.T).scatter(1, rows[:, None], -torch.inf).topk(_NEIGHBOURS))
+    return torch.cat([one.values for one in found]), torch.cat([one.indices for one in found])
+
+
+def _spread(z: Tensor, weights: Tensor, neighbours: Tensor) -> Tensor:
+    """(W + Wᵀ) z."""
+    gathered = (weights[..., None] * z[neighbours]).sum(1)
+    return gathered.index_add(0, neighbours.flatten(), (weights[..., None] * z[:, None]).flatten(0, 1))
+
+
+def _scatter(x: Tensor, z: Tensor, means: Tensor) -> Tensor:
+    """Σᵢ z_ik (xᵢ − μ_k)², as [C, E], without a tensor of every image and class."""
+    return z.T @ x.square() - 2 * means * (z.T @ x) + z.sum(0)[:, None] * means.square()
+
+
+def _log_likelihood(x: Tensor, means: Tensor, variances: Tensor) -> Tensor:
+    constant = (means.square() / variances + variances.log()).sum(1)
+    return -(x.square() @ variances.reciprocal().T - 2 * x @ (means / variances).T + constant) / 2

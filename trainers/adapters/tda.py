@@ -1,0 +1,60 @@
+"""TDA (Karmanov et al. 2024, "Efficient Test-Time Adaptation of Vision-Language Models")."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
+
+from ._tuning import START, entropy, starting_prompt
+
+__all__ = ["TDA"]
+
+_POSITIVES, _NEGATIVES = 3, 2  # for each class
+_UNSURE = 0.2, 0.5  # entropy in nats over log₂ C, for which the reference set these bounds
+_LEAST_SUSPECTED = 0.03
+
+
+@ADAPTER_REGISTRY.register()
+class TDA(Adapter):
+    """Online, with no gradient: images like the surest so far vote for their class, and like the unsure, against."""
+
+    defaults = {
+        "ALPHA": Option(2.0, at_least=0),
+        "BETA": Option(5.0, at_least=0),
+        "NEGATIVE_ALPHA": Option(0.117, at_least=0),
+        "START": START,
+    }
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+        options, features = self.options, stream.features
+        logits = model.clip.logits(features, starting_prompt(model, options.START))
+        classes, probabilities = logits.shape[1], logits.softmax(1)
+        votes = F.one_hot(logits.argmax(1), classes).to(logits)
+        suspects = ((probabilities > _LEAST_SUSPECTED) & (probabilities < 1)).to(logits)
+        positive, negative = _Cache(features, votes, _POSITIVES), _Cache(features, suspects, _NEGATIVES)
+        adapted = []
+        for image, (label, doubt) in enumerate(zip(logits.argmax(1).tolist(), entropy(logits).tolist(), strict=True)):
+            positive.offer(image, label, doubt)
+            if _UNSURE[0] < doubt / math.log2(classes) < _UNSURE[1]:
+                negative.offer(image, label, doubt)
+            support, against = positive.lookup(image, options.BETA), negative.lookup(image, 1.0)
+            adapted.append(logits[image] + options.ALPHA * support - options.NEGATIVE_ALPHA * against)
+        return torch.stack(adapted).softmax(1), {}
+
+
+class _Cache:
+    """For each predicted class, the images of lowest entropy so far."""
+
+    def __init__(self, keys: Tensor, values: Tensor, room: int) -> None:
+        self._keys, self._values, self._room = keys, values, room
+        self._kept: dict[int, list[tuple[float, int]]] = {}
+
+    def offer(self, image: int, label: int, doubt: float) -> None:
+        self._kept[label] = sorted([*self._kept.get(label, ()), (doubt, image)])[: self._room]
+
+    def lookup(self, image: int, sharpness: float) -> Tensor:
+        kept = [one for of_class in self._kept.values() for _, one in of_class]
+        return (-sharpness * (1 - self._keys[kept] @ self._keys[image])).exp() @ self._values[kept]
