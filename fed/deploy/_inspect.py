@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
-import torch
 from tabulate import tabulate
 from torch import Tensor
+from torch.nn import functional as F
 
 from fed._errors import UserError, unknown
 from fed._method import CHECKPOINT
@@ -55,7 +55,7 @@ def inspect_run(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     state = predictor._portable.own if run.results["rows"][row]["personalised"] else predictor._portable.trained
     for name, context in predictor._model.contexts(state, predictor._classes).items():
         _show(
-            f"Words nearest to each token of {name}, with their distances",
+            f"Words nearest to each token of {name}, with their cosines",
             _words(predictor._model.trainer.clip, context),
         )
 
@@ -124,9 +124,10 @@ def _worst(run: StoredRun, row: str, client: str) -> str:
 
 
 def _words(clip: Backbone, context: Tensor) -> str:
-    nearest = torch.cdist(context, clip.text._tower.token_embedding.weight).topk(_NEAREST_WORDS, largest=False)
+    """By angle. By distance, the few shortest embeddings in CLIP's vocabulary are nearest to almost any token."""
+    nearest = (F.normalize(context) @ F.normalize(clip.text._tower.token_embedding.weight).T).topk(_NEAREST_WORDS)
     rows = [
-        [number, *(f"{clip.text._word(token)} ({distance:.2f})" for distance, token in zip(*pair, strict=True))]
+        [number, *(f"{clip.text._word(token)} ({cosine:.2f})" for cosine, token in zip(*pair, strict=True))]
         for number, pair in enumerate(zip(nearest.values.tolist(), nearest.indices.tolist(), strict=True), 1)
     ]
     return _table(rows, (), "plain")

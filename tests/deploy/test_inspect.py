@@ -36,7 +36,7 @@ def test_a_finished_run_shows_its_clients_worst_classes_and_nearest_words(run, s
     found = {name.replace(" ", "_"): (int(correct), int(count)) for name, correct, count in listed}
     assert found == {name: (right[name], total[name]) for name in found}
     assert [one / of for one, of in found.values()] == sorted(right[name] / total[name] for name in total)[:5]
-    assert re.findall(r"^\d (\w+) \(0.00\)", text, re.MULTILINE) == ["a", "painting"]
+    assert re.findall(r"^\d (\w+) \(1.00\)", text, re.MULTILINE) == ["a", "painting"]
     assert "classes" not in json.dumps(results["clients"])  # a client's counts by class are its label histogram
 
 
