@@ -69,7 +69,7 @@ def test_episodic_tent_takes_each_batch_alone(model, stream):
 
 @pytest.mark.parametrize(("start", "steps"), [("local", 1), ("clip", 2)])
 def test_batched_tpt_equals_a_plain_loop_over_images(model, stream, monkeypatch, start, steps):
-    monkeypatch.setattr(_tuning, "_IMAGES_AT_ONCE", 7)
+    monkeypatch.setattr(_tuning, "IMAGES_AT_ONCE", 7)
     prompt, expected = {"local": model.local_prompt, "clip": model.clip_prompt}[start], []
     for views in stream.views(torch.arange(len(stream))):
         context = prompt.context.clone().requires_grad_()

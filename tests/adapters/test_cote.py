@@ -83,7 +83,7 @@ def plain_cote(model, stream, route, tau, low_loss):
 @pytest.mark.parametrize(("route", "stability"), [("global", 0), ("local", 2)])
 def test_cote_equals_a_plain_loop_over_images(model, stream, monkeypatch, route, stability, low_loss):
     model = replace(model, _chunk=5)
-    monkeypatch.setattr(_tuning, "_IMAGES_AT_ONCE", 7)
+    monkeypatch.setattr(_tuning, "IMAGES_AT_ONCE", 7)
     tau = between(confidence(model, stream))
     probabilities, readings = adapt(model, stream, TAU=tau, LAMBDA=stability, LOW_LOSS=low_loss, TIE=route)
     assert (readings["route"], readings["high_share"]) == (route, 0.5)
