@@ -8,9 +8,8 @@ from pathlib import Path
 
 from fed import UserError
 from fed._text import composed
+from fed.data._class_names import spelling_aside
 from fed.data._files import find_images, passed_over, visible
-
-from ._class_names import spelling_aside
 
 _SPLITS = {"train": "train(ing)?", "val": "val(id(ation)?)?|eval", "test": "test(ing)?"}
 _MOST_LOOSE = 0.1  # of a folder of sites' images, such as logos

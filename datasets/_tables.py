@@ -12,9 +12,9 @@ from typing import NamedTuple
 from fed import UserError
 from fed._text import a_few, composed, read_text
 from fed._yaml import load_yaml
+from fed.data._class_names import spelling_aside
 from fed.data._files import image_suffixes
 
-from ._class_names import spelling_aside
 from ._layouts import Entry, split_named
 
 log = logging.getLogger(__name__)

@@ -11,9 +11,9 @@ from yacs.config import CfgNode
 from fed import DATASET_REGISTRY, DatasetBase, Datum, UserError
 from fed._limits import check_classes, check_clients
 from fed._text import a_few, printable
+from fed.data._class_names import name_classes, spelling_aside
 from fed.data._images import read_pictures
 
-from ._class_names import name_classes, spelling_aside
 from ._layouts import Entry, read_folder
 from ._splits import Splits, seeded_split
 from ._tables import TABLE_SUFFIXES, read_class_names, read_image_table

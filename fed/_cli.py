@@ -24,6 +24,7 @@ from fed.data._partitions import PARTITIONS
 from fed.deploy._export import export
 from fed.deploy._inspect import inspect_run
 from fed.deploy._predict import predict
+from fed.remote._commands import keys, server, site
 from fed.report._command import report
 
 _FLAG_KEYS = {
@@ -58,6 +59,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         "list": _list,
         "data": data,
         "bench": _bench,
+        "keys": keys,
+        "server": server,
+        "site": site,
     }
     summaries = "\n".join(f"  {name:11}{command.__doc__}" for name, command in commands.items())
     arguments = list(sys.argv[1:] if argv is None else argv)

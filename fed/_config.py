@@ -143,6 +143,8 @@ def _check_compound_values(values: Values) -> None:
     for name in values["INPUT.TRANSFORMS"]:
         if name not in _TRANSFORMS:
             raise unknown("INPUT.TRANSFORMS entry", str(name), _TRANSFORMS)
+    if values["FED.DP_NOISE"] and not values["FED.DP_CLIP"]:
+        raise UserError("FED.DP_NOISE is a multiple of FED.DP_CLIP, which is 0; set that too")
     scale = values["INPUT.RRCROP_SCALE"]
     if not (len(scale) == 2 and all(type(end) in (int, float) for end in scale) and 0 < scale[0] <= scale[1] <= 1):
         raise UserError(f"INPUT.RRCROP_SCALE is {scale}; it must be two rising shares of the area, as in (0.08, 1.0)")

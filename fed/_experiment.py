@@ -4,7 +4,7 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -54,29 +54,29 @@ class Experiment:
         loader: Loader = load_dataset,
         host_log: Path | None = None,
         make_method: MakeMethod = Method,
+        listener: Log | None = None,
     ) -> None:
         self._host_log = host_log
-        self._log = Log(logging.DEBUG if host_log else logging.INFO)
+        self._log = listener or Log(logging.DEBUG if host_log else logging.INFO)
         self._seconds: dict[str, float] = {}
         with self._log.listening(), self._timed("set-up"):
             check_protocol(cfg, count_datasets(cfg.DATASET.NAME))
             check_adapters(cfg)
-            cfg = _with_seed(cfg)
+            cfg = with_seed(cfg)
             datasets = load_datasets(cfg, cfg.DATASET.NAME, loader)
             targets = load_datasets(changed(cfg, _WHOLE), cfg.DATASET.TARGETS, loader)
             first = next(iter(datasets.values()))
             self.cfg = cfg = with_sites_as_clients(cfg, first)
             backbone = cfg.MODEL.BACKBONE.NAME or getattr(first, "default_backbone", DatasetBase.default_backbone)
-            self._clip = clip = load_backbone(backbone, cfg.USE_CUDA, cfg.MODEL.PRECISION, cfg.DATALOADER.MEMORY_GB)
+            self._clip = clip = self._load_backbone(backbone)
             self._notices = notices(dassl_values(chosen), clip.image._size, clip._preprocessing)
-            centralised = all(mode_of(cfg, name) == "centralised" for name in trainer_names(cfg))
-            self._federation = federation = make_federation(cfg, datasets, targets, centralised)
+            self._federation = federation = self._deal(datasets, targets)
             self._features = ImageFeatures(clip, cache_root(), cfg.DATALOADER.NUM_WORKERS, cfg.SEED)
             self._methods = [make_method(cfg, name, clip, self._features, federation) for name in trainer_names(cfg)]
-            _check_rows(self._methods)
+            check_rows(self._methods)
         self._trained_on, self._datasets = datasets, datasets | targets
         self._notices += unread(cfg, chosen, self._methods) + slow_precision(cfg.MODEL.PRECISION, clip.device)
-        self._titles = {"dataset": "+".join(datasets), "backbone": _short(backbone)}
+        self._titles = {"dataset": "+".join(datasets), "backbone": short(backbone)}
         self._openai_model = openai_model(backbone)
         self._backbone = from_anywhere(backbone)
 
@@ -98,26 +98,10 @@ class Experiment:
     def run(self, model_dir: str = "", eval_only: bool = False, epoch: int | None = None) -> Results:
         """Do whatever the run folder lacks, taking what fits from `model_dir`, and print the table."""
         earlier = self.check(model_dir, eval_only, epoch)
-        class_lists = self._federation.class_lists()
-        about = {
-            **self._titles,
-            "backbone_source": self._backbone,
-            "methods": {method.name: method.node for method in self._methods},
-            "class_lists": list(map(vars, class_lists)),
-            "clients": {
-                name: {
-                    "dataset": client.dataset,
-                    "class_list": class_lists.index(client.classes),
-                    "site": client.site,
-                    "training_images": len(client.train),
-                }
-                for name, client in self._federation.clients.items()
-            },
-        }
         log_file = self.folder / _run_folder.LOG
         is_logged = self._host_log is not None and self._host_log.resolve() == log_file.resolve()
         with (
-            _run_folder.claim(self.folder, self.cfg, self._settings, about, hosted=self._host_log is not None),
+            _run_folder.claim(self.folder, self.cfg, self._settings, self._about(), hosted=self._host_log is not None),
             self._log.listening(),
             nullcontext() if is_logged else self._log.writing(log_file),
         ):
@@ -125,12 +109,28 @@ class Experiment:
             if not (self.folder / _run_folder.RESULTS).exists():
                 for method in earlier.adopted:
                     _run_folder.adopt(earlier.source, self.folder, method, self._settings)
-                with tracking(self.folder / _run_folder.EVENTS) as tracker:
-                    write_json(self.folder / _run_folder.RESULTS, self._compute(tracker))
-            results = read_json(self.folder / _run_folder.RESULTS)
-            log.info(f"{table(results)}\nRun folder: {self.folder}")
-            log.debug(closing_lines(results))
-        return results
+            return self._results()
+
+    def _load_backbone(self, name: str) -> Backbone:
+        return backbone_of(self.cfg, name)
+
+    def _deal(self, datasets: Mapping[str, Any], targets: Mapping[str, Any]) -> Federation:
+        centralised = all(mode_of(self.cfg, name) == "centralised" for name in trainer_names(self.cfg))
+        return make_federation(self.cfg, datasets, targets, centralised)
+
+    def _about(self) -> dict[str, Any]:
+        return {
+            **self._titles,
+            "backbone_source": self._backbone,
+            "methods": {method.name: method.node for method in self._methods},
+            **_run_folder.about_clients(self._federation),
+        }
+
+    def _results(self) -> Results:
+        if not (self.folder / _run_folder.RESULTS).exists():
+            with tracking(self.folder / _run_folder.EVENTS) as tracker:
+                write_json(self.folder / _run_folder.RESULTS, self._compute(tracker))
+        return shown(self.folder)
 
     def _announce(self) -> None:
         classes, examples = self._federation.pooled()
@@ -202,7 +202,18 @@ class Experiment:
         self._seconds[stage] = round(time.perf_counter() - started, 2)
 
 
-def _with_seed(cfg: CfgNode) -> CfgNode:
+def backbone_of(cfg: CfgNode, name: str) -> Backbone:
+    return load_backbone(name, cfg.USE_CUDA, cfg.MODEL.PRECISION, cfg.DATALOADER.MEMORY_GB)
+
+
+def shown(folder: Path) -> Results:
+    results = read_json(folder / _run_folder.RESULTS)
+    log.info(f"{table(results)}\nRun folder: {folder}")
+    log.debug(closing_lines(results))
+    return results
+
+
+def with_seed(cfg: CfgNode) -> CfgNode:
     """As in Dassl, a negative seed asks for a random run. The folder keeps the one drawn, so it can resume."""
     if cfg.SEED >= 0:
         return cfg
@@ -210,7 +221,7 @@ def _with_seed(cfg: CfgNode) -> CfgNode:
     return changed(cfg, {"SEED": stored["SEED"] if stored else secrets.randbelow(2**31)})
 
 
-def _check_rows(methods: list[Method]) -> None:
+def check_rows(methods: Sequence[Method]) -> None:
     row, count = Counter(row.name for method in methods for row in method.rows).most_common(1)[0]
     if count > 1:
         raise UserError(f"two rows of the table would be called {row}; take one out of TRAINER.ROWS, or drop FED.MODE")
@@ -226,5 +237,5 @@ def _check_test_only(cfg: CfgNode, methods: list[Method], datasets: dict[str, An
             )
 
 
-def _short(backbone: str) -> str:
+def short(backbone: str) -> str:
     return Path(backbone).resolve().name if Path(backbone).exists() else backbone

@@ -34,6 +34,9 @@ class Log:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        if self._console in _logger.handlers:
+            yield
+            return
         level, propagate, disabled = _logger.level, _logger.propagate, _logger.manager.disable
         logging.disable(logging.NOTSET)  # importing Dassl silences every logger in the process
         _logger.setLevel(logging.DEBUG)

@@ -26,9 +26,11 @@ from fed.evaluation._scoring import Evaluator, Row, TestedClient, score_held_out
 from fed.federation._client import Client, Common
 from fed.federation._in_process import InProcess
 from fed.federation._loop import Round, Schedule, rounds_done, run_rounds
-from fed.federation._messages import Message
+from fed.federation._messages import Backend, Message
 from fed.federation._model import Model
 from fed.federation._optimisation import Optimisation, rates
+from fed.federation._privacy import NoisyAvg, epsilon
+from fed.federation._server import FedAvg
 from fed.federation._trainer import Classes, Trainer
 from fed.testtime._hook import Hook, clip_prompt
 
@@ -139,11 +141,11 @@ class Method:
 
     def train(self, tracker: Tracker) -> list[Round]:
         def watch(record: Round) -> Round:
-            record = record | self._validation(record["round"])
+            record = self._watched(record)
             tracker.round(self.name, record)
             return record
 
-        backend = InProcess(self._clients)
+        backend = self._backend()
         if self.mode == "centralised":
             classes, pooled = self._federation.pooled()
             backend = InProcess({"all": Client("all", pooled, classes, self._common, self._folder / "clients" / "all")})
@@ -184,6 +186,12 @@ class Method:
     def _client(self, name: str, data: ClientData, folder: Path, in_memory: bool) -> TestedClient:
         return TestedClient(name, data, self._evaluator, folder, in_memory)
 
+    def _backend(self) -> Backend:
+        return InProcess(self._clients)
+
+    def _watched(self, record: Round) -> Round:
+        return record | self._validation(record["round"])
+
     def _assemble(self) -> None:
         """Around the trainer as it stands, which is the model before the first round."""
         cfg, model = self._cfg, self._new_model()
@@ -192,6 +200,12 @@ class Method:
         self._common = Common(model, self._features, *training, self.start.optimiser if self.start else {})
         self._evaluator = evaluator_of(cfg, self._common, self._hooks, self.lr)
         self._server = model.server(cfg.FED.WEIGHTS == "size", cfg.SEED)
+        self.epsilon: float | None = None
+        if cfg.FED.DP_CLIP and self.mode == "federated" and model.initial_shared:
+            if type(self._server) is not FedAvg:
+                raise UserError(f"{self.name} has a server of its own, which noise would not cover; drop FED.DP_CLIP")
+            self._server = NoisyAvg(model.initial_shared, cfg.FED.DP_CLIP, cfg.FED.DP_NOISE)
+            self.epsilon = epsilon(cfg.FED.DP_NOISE, self.rounds, cfg.FED.DP_DELTA)
 
     def _check_resumable(self, start: Start) -> None:
         cure = "to start a new training from its weights, name it as MODEL.INIT_WEIGHTS"
@@ -211,8 +225,9 @@ class Method:
         return {"val_accuracy": fmean(accuracies)} if accuracies else {}
 
     def _ask(self, verb: str, label: str, **values: object) -> dict[str, Message]:
-        messages = {client: Message(self._server.deploy(client), values) for client in self._clients}
-        return InProcess(self._clients).call(verb, messages, label)
+        backend = self._backend()
+        messages = {client: Message(self._server.deploy(client), values) for client in backend.clients}
+        return backend.call(verb, messages, label)
 
     def _schedule(self) -> Schedule:
         cfg, optim = self._cfg, self._cfg.OPTIM

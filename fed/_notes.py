@@ -16,6 +16,8 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
             lines.append(f"{method.name}: each client trained alone.")
         if method.prox_mu:
             lines.append(f"{method.name} trained with FedProx, at μ = {method.prox_mu:g}.")
+        if method.epsilon is not None:
+            lines.append(_privacy(cfg, method.name, method.epsilon))
         if method.start:
             lines.append(method.start.note(method.name))
             if "BRFL" in (cfg.PROTOCOL, method.start.protocol):
@@ -35,6 +37,16 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
     if (cfg.PROTOCOL != "BRFL" or cfg.FED.PARTITION == "domain") and (own := unofficial(datasets)):
         lines.append(f"Not on the official split: {', '.join(own)}. A fixed split of what was found stands in for it.")
     return lines + [note for dataset in datasets.values() if (note := getattr(dataset, "note", ""))]
+
+
+def _privacy(cfg: CfgNode, method: str, epsilon: float) -> str:
+    clipped = f"{method}: updates were clipped to {cfg.FED.DP_CLIP:g}"
+    if not cfg.FED.DP_NOISE:
+        return f"{clipped}, with no noise and so no guarantee of privacy."
+    return (
+        f"{clipped}, with noise of {cfg.FED.DP_NOISE:g} times that. "
+        f"Its shared tensors have ε = {epsilon:,.2f} for each client, at δ = {cfg.FED.DP_DELTA:g}."
+    )
 
 
 def unofficial(datasets: Mapping[str, Any]) -> list[str]:

@@ -78,6 +78,7 @@ def facts_of(
             for one in methods
             if one.trains
         },
+        "epsilon": {one.name: one.epsilon for one in methods if one.epsilon is not None and cfg.FED.DP_NOISE},
         "versions": _versions(),
         "training_images": {name: len(client.train) for name, client in federation.clients.items()},
         "label_counts": {

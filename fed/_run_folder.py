@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -76,25 +76,54 @@ def stored_settings(folder: Path) -> Values | None:
 @contextmanager
 def claim(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any], hosted: bool) -> Iterator[None]:
     """Hold the folder for one run: a new one, or the same one again."""
+    with locked(folder):
+        check_fit(folder, settings, about["methods"], hosted)
+        begin(folder, cfg, settings, about)
+        yield
+
+
+def locked(folder: Path) -> AbstractContextManager[object]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+        return filelock.FileLock(folder / _LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise UserError(f"another run is using {folder}; wait for it, or set another OUTPUT_DIR") from None
     except OSError as error:
         raise UserError(f"cannot write to {folder} ({error.strerror}); set another OUTPUT_DIR") from error
-    with lock:
-        if (stored := stored_settings(folder)) is None:
-            if name := _foreign_file(folder, hosted, about["methods"]):
-                raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")
-            write_json(folder / RECORD, {"settings": settings, **about})
-        elif changes := differences(stored, settings):
-            raise UserError(f"{folder} holds a run with other settings ({changes}); set another OUTPUT_DIR")
-        remove_partial_files(folder)
-        if not (folder / CONFIG).exists():
-            tree = {"format": FORMAT, **json.loads(json.dumps(cfg))}
-            write_bytes(folder / CONFIG, yaml.safe_dump(tree, allow_unicode=True, sort_keys=False).encode())
-        yield
+
+
+def check_fit(folder: Path, settings: Values, methods: Iterable[str] = (), hosted: bool = False) -> None:
+    if (stored := stored_settings(folder)) is None:
+        if name := _foreign_file(folder, hosted, methods):
+            raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")
+    elif changes := differences(stored, settings):
+        raise UserError(f"{folder} holds a run with other settings ({changes}); set another OUTPUT_DIR")
+
+
+def begin(folder: Path, cfg: CfgNode, settings: Values, about: Mapping[str, Any]) -> None:
+    if not (folder / RECORD).is_file():
+        write_json(folder / RECORD, {"settings": settings, **about})
+    remove_partial_files(folder)
+    if not (folder / CONFIG).exists():
+        tree = {"format": FORMAT, **json.loads(json.dumps(cfg))}
+        write_bytes(folder / CONFIG, yaml.safe_dump(tree, allow_unicode=True, sort_keys=False).encode())
+
+
+def about_clients(federation: Federation) -> dict[str, Any]:
+    """For the run's record."""
+    class_lists = federation.class_lists()
+    return {
+        "class_lists": list(map(vars, class_lists)),
+        "clients": {
+            name: {
+                "dataset": client.dataset,
+                "class_list": class_lists.index(client.classes),
+                "site": client.site,
+                "training_images": len(client.train),
+            }
+            for name, client in federation.clients.items()
+        },
+    }
 
 
 def is_in_use(folder: Path) -> bool:

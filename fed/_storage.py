@@ -29,10 +29,11 @@ def cache_root() -> Path:
     return Path(os.environ.get("FEDPROMPT_CACHE") or platformdirs.user_cache_dir("fedprompt")).expanduser()
 
 
-def write_bytes(path: Path, content: bytes) -> None:
+def write_bytes(path: Path, content: bytes, secret: bool = False) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid4().hex}.partial")
     try:
+        partial.touch(0o600 if secret else 0o666)
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
@@ -65,13 +66,13 @@ def build_folder(folder: Path, fill: Callable[[Path], object]) -> Path:
     return folder
 
 
-def write_json(path: Path, record: Mapping[str, Any]) -> None:
+def write_json(path: Path, record: Mapping[str, Any], secret: bool = False) -> None:
     text = json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False)
-    write_bytes(path, f"{text}\n".encode())
+    write_bytes(path, f"{text}\n".encode(), secret)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    with _naming_damage(path, _START_AGAIN):
+def read_json(path: Path, cure: str = _START_AGAIN) -> dict[str, Any]:
+    with _naming_damage(path, cure):
         return _without_format(json.loads(path.read_bytes()), path)
 
 

@@ -40,6 +40,7 @@ def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> li
         "FED.LOCAL_EPOCHS": (modes - {"centralised"}, "centralised training runs for OPTIM.MAX_EPOCH"),
         "FED.FRACTION": ("federated" in modes, "no row is federated"),
         "FED.PROX_MU": ("federated" in modes, "no row is federated"),
+        "FED.DP_": ("federated" in modes, "no row is federated"),
         "OPTIM.MAX_EPOCH": ("centralised" in modes, "clients train for FED.ROUNDS of FED.LOCAL_EPOCHS"),
         "FED.FINETUNE_": (is_named_a_row, follows_named),
         "TTA.METHODS": (is_named_a_row, follows_named),

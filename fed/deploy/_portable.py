@@ -89,6 +89,8 @@ class Portable:
         about = replace(self, preprocessing=model.trainer.clip._preprocessing)
         if not model.parameters:
             return replace(about, trained=model.initial_shared | model.initial_personal)
+        if run.record.get("role") == "server" and (self.client or model.initial_personal):
+            raise UserError(f"what {self.method} keeps for a client stays at its site; use that site's run folder")
         if model.has_personal_parameters and not self.client:
             raise UserError(f"{self.method} has no global model; name one with --client: {run.choice_of_clients()}")
         state, progress = run.checkpoint(self.method)

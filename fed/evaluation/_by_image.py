@@ -62,9 +62,12 @@ def official(cfg: CfgNode, title: str, dataset: Any, count: int) -> Federation:
                 raise UserError(f"a client of the site {site!r} gets no {lacking} image; add some")
             raise UserError(f"some of the {count} clients get no {lacking} image; lower FED.NUM_CLIENTS")
         val = [] if val_is_test(dataset) else _at(pools["val"], share.val)
-        column = f"{site}/" if site in ("avg", "local") else site or "accuracy"  # those two have a meaning of their own
-        clients.append(ClientData(title, classes, _at(train, share.train), {column: scored}, val, site))
+        clients.append(ClientData(title, classes, _at(train, share.train), {site_column(site): scored}, val, site))
     return Federation.numbering(clients)
+
+
+def site_column(site: str) -> str:
+    return f"{site}/" if site in ("avg", "local") else site or "accuracy"  # those two have a meaning of their own
 
 
 def brfl_by_site(cfg: CfgNode, title: str, dataset: Any) -> Federation:

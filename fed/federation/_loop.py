@@ -56,7 +56,8 @@ def run_rounds(
             raise UserError(f"no client answered in round {number}; run the same command to carry on")
         server.merge(uploads)
         history.append(watch(_record(orders, uploads)))
-        log.debug(f"round {number}/{rounds}: loss {history[-1]['loss']:.4f}, rate {orders['lr']:.3g}")
+        if "loss" in history[-1]:
+            log.debug(f"round {number}/{rounds}: loss {history[-1]['loss']:.4f}, rate {orders['lr']:.3g}")
         if number == rounds or time.monotonic() - saved >= schedule.checkpoint_seconds:
             _save(server, backend, history, checkpoint)
             saved = time.monotonic()
@@ -68,6 +69,11 @@ def rounds_done(checkpoint: Path) -> int:
     return len(read_tensors(checkpoint)[1]["history"]) if checkpoint.exists() else 0
 
 
+def write_checkpoint(checkpoint: Path, server: FedAvg, history: list[Round], clients: dict[str, int]) -> None:
+    """`clients` gives the round of each one's state."""
+    write_tensors(checkpoint, server.state(), {"history": history, "clients": clients})
+
+
 def select(clients: Sequence[str], fraction: float, seed: int, round_number: int) -> list[str]:
     count = max(1, round(fraction * len(clients)))
     return sorted(generator(seed, "selection", round_number).choice(sorted(clients), count, replace=False).tolist())
@@ -76,10 +82,11 @@ def select(clients: Sequence[str], fraction: float, seed: int, round_number: int
 def _record(orders: dict[str, Any], uploads: dict[str, Message]) -> Round:
     reports = [upload.values for upload in uploads.values()]
     examples = sum(report["examples"] for report in reports)
+    losses = [report["loss"] * report["examples"] for report in reports if "loss" in report]  # a site keeps its own
     return {
         "round": orders["round"],
         "lr": orders["lr"],
-        "loss": sum(report["loss"] * report["examples"] for report in reports) / examples,
+        **({"loss": sum(losses) / examples} if losses else {}),
         "clients": len(uploads),
         "bytes": sum(tensor.nbytes for upload in uploads.values() for tensor in upload.tensors.values()),
     }
@@ -89,7 +96,7 @@ def _save(server: FedAvg, backend: Backend, history: list[Round], checkpoint: Pa
     """The server's file comes last and names each client's, so a kill at any moment leaves a whole set."""
     replies = backend.call("save", dict.fromkeys(backend.clients, Message()))
     clients = {client: reply.values["round"] for client, reply in replies.items()}
-    write_tensors(checkpoint, server.state(), {"history": history, "clients": clients})
+    write_checkpoint(checkpoint, server, history, clients)
 
 
 def _restore(server: FedAvg, backend: Backend, checkpoint: Path) -> list[Round]:

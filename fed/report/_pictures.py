@@ -63,6 +63,8 @@ def _sweeps(table: Table) -> Iterator[Picture]:
 def _histograms(table: Table) -> Iterator[Picture]:
     run = max((line.series.runs[0] for line in table.lines), key=lambda one: one.results["num_clients"])
     lists, counts = run.record["class_lists"], run.results["label_counts"]
+    if not counts:  # as at a server, whose sites keep them
+        return
     own_lists = {client: run.record["clients"][client]["class_list"] for client in counts}
     starts, names = {}, list[str]()
     for number in dict.fromkeys(own_lists.values()):
@@ -109,10 +111,10 @@ def _rounds(table: Table) -> Iterator[Picture]:
         if history and history not in histories.values():
             method = line.series.runs[0].method
             histories[line.series.label if method in histories else method] = history
-    if not histories:
-        return
     titles = {"loss": "Training loss", "val_accuracy": "Validation accuracy (%)"}
     present = [key for key in titles if any(key in record for history in histories.values() for record in history)]
+    if not present:
+        return
     figure, panels = _figure(3.2, len(present))
     curves = {}
     for axes, key in zip(panels, present, strict=True):
@@ -122,7 +124,7 @@ def _rounds(table: Table) -> Iterator[Picture]:
         axes.set(xlabel="Round", ylabel=titles[key])
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _legend(figure, list(curves.values()), list(curves))
-    hint = "" if len(present) > 1 else " Runs trained with FED.VALIDATE_EVERY show validation accuracy too."
+    hint = "" if "val_accuracy" in present else " Runs trained with FED.VALIDATE_EVERY show validation accuracy too."
     yield f"The course of training, as a mean over seeds.{hint}", figure
 
 

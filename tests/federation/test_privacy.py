@@ -1,0 +1,53 @@
+import math
+
+import pytest
+import torch
+from scipy.optimize import brentq
+from scipy.stats import norm
+
+from fed.federation._messages import Message
+from fed.federation._privacy import NoisyAvg, epsilon
+from support import stored_tensors
+
+
+def upload(examples=1, **tensors):
+    return Message({name: torch.tensor(values) for name, values in tensors.items()}, {"examples": examples})
+
+
+def test_an_update_is_clipped_as_a_whole_and_clients_count_alike():
+    server = NoisyAvg(upload(a=[1.0], b=[1.0]).tensors, clip=1, noise=0)
+    server.merge({"far": upload(1000, b=[5.0], a=[4.0]), "near": upload(a=[1.2], b=[1.0])})
+    torch.testing.assert_close(server.shared, upload(a=[1 + (0.6 + 0.2) / 2], b=[1 + 0.8 / 2]).tensors)
+
+
+def test_the_noise_has_the_size_that_is_accounted_for():
+    zeros = {"a": torch.zeros(200_000)}
+    server = NoisyAvg(zeros, clip=0.5, noise=3)
+    server.merge(dict.fromkeys("abcd", Message(zeros)))
+    assert server.shared["a"].std().item() == pytest.approx(0.5 * 3 / 4, rel=0.02)
+
+
+@pytest.mark.parametrize(("noise", "rounds"), [(1, 1), (4, 20), (0.5, 50), (20, 100)])
+def test_epsilon_bounds_the_exact_one_closely(noise, rounds):
+    """Rounds of Gaussian noise compose to one, whose exact curve is Balle and Wang's (2018, Theorem 8)."""
+    mu = math.sqrt(rounds) / noise
+
+    def excess(eps):
+        return norm.cdf(mu / 2 - eps / mu) - math.exp(eps + norm.logcdf(-mu / 2 - eps / mu)) - 1e-5
+
+    assert 1 <= epsilon(noise, rounds, 1e-5) / brentq(excess, 0, 1000) < 1.12
+
+
+def test_the_seed_does_not_fix_the_noise(train, tmp_path):
+    first, _ = (train(name, "FED.DP_CLIP", 0.1, "FED.DP_NOISE", 2, trainer="PromptFL") for name in "ab")
+    one, other = (stored_tensors(tmp_path / name)["PromptFL/checkpoint.safetensors:ctx"] for name in "ab")
+    assert (one - other).std() > 0.05
+    assert first["epsilon"] == {"PromptFL": epsilon(2, 3, 1e-5)}
+    assert any(f"ε = {epsilon(2, 3, 1e-5):.2f}" in note for note in first["notes"])
+
+
+def test_clipping_alone_claims_no_privacy_and_noise_needs_clipping(train, refusal):
+    results = train("clipped", "FED.DP_CLIP", 0.1, trainer="PromptFL")
+    assert results["epsilon"] == {}
+    assert any("no guarantee" in note for note in results["notes"])
+    assert "set that too" in refusal(train, "noisy", "FED.DP_NOISE", 1)

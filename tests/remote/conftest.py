@@ -1,0 +1,63 @@
+"""The real server and sites in one process, with a stand-in for Flower, so that faults can be staged quickly."""
+
+from contextlib import ExitStack, contextmanager
+from itertools import count
+
+import pytest
+
+from fed._config import pairs
+from fed._log import Log
+from fed.remote import _sites
+from fed.remote._backend import Patience
+from fed.remote._link import News
+from fed.remote._server import ServerRun
+from fed.remote._settings import own_values, server_config
+from fed.remote._site import Site
+from fed.remote._wire import pack, unpack
+from machines import SMALL, write_sites
+
+SITES = "east", "north", "south"
+
+
+class Network:
+    has_keys = True
+    registered = dict(enumerate(SITES))
+
+    def __init__(self, folder, backbone, stack):
+        self.folder, self.backbone, self._stack, self._ids = folder, backbone, stack, count()
+        self.data = write_sites(folder / "data", SITES)
+        self.sites, self.offline, self.replies = {}, set(), []
+        self.tamper = lambda site, asked, reply: reply  # which may give bytes, or None for silence
+
+    def start(self, name, **own):
+        values = own_values({"OUTPUT_DIR": self.folder / name, **own}, str(self.data / name))
+        self.sites[name] = Site(name, values, self.folder / name, Log(), self._stack)
+
+    def run(self, *keys, trainer="PromptFL", deadline=60, quorum=0.5, classes=()):
+        for name in set(SITES) - set(self.sites):
+            self.start(name)
+        chosen = {"TRAINER.NAME": trainer, "MODEL.BACKBONE.NAME": self.backbone, "OUTPUT_DIR": self.folder / "server"}
+        cfg = server_config(chosen | pairs([*SMALL, "FED.ROUNDS", "3", *map(str, keys)]), "")
+        return ServerRun(cfg, SITES, classes, Patience(deadline, quorum)).run(self._connect)
+
+    def exchange(self, outgoing, seconds):
+        sent, replies = {}, {}
+        for node, content in outgoing.items():
+            name, asked, message = SITES[node], unpack(content), str(next(self._ids))
+            sent[message] = node
+            self.replies.append(self.sites[name].answer(asked))
+            if (reply := self.tamper(name, asked.values, self.replies[-1])) is not None:
+                replies[message] = reply if isinstance(reply, bytes) else pack(reply)
+        return News(sent, replies, {node for node, name in self.registered.items() if name not in self.offline})
+
+    @contextmanager
+    def _connect(self, folder, names):
+        yield _sites.Sites(self, names)
+
+
+@pytest.fixture
+def network(tmp_path, backbone, monkeypatch):
+    monkeypatch.setattr(_sites, "_POLL_SECONDS", 0.001)
+    monkeypatch.setattr("fed.remote._backend._GRACE_SECONDS", 0)
+    with ExitStack() as stack:
+        yield Network(tmp_path, backbone, stack)

@@ -1,0 +1,160 @@
+"""A real SuperLink and real SuperNodes on loopback."""
+
+import ssl
+
+import httpx
+import psutil
+import pytest
+
+from fed import Predictor
+from fed._cli import main
+from fed._storage import read_tensors
+from fed.remote._wire import unpack
+from machines import Machines, assert_same_tensors, results_of, simulate, until
+from support import CLASSES
+
+RECORDING = """
+import itertools, pathlib
+from fed.remote._link import Link
+exchange, numbers = Link.exchange, itertools.count()
+def recording(self, *arguments):
+    news = exchange(self, *arguments)
+    for content in news.replies.values():
+        pathlib.Path(f"{next(numbers)}.reply").write_bytes(content)
+    return news
+Link.exchange = recording
+"""
+# After the work of that round, and before its reply.
+HANGING = """
+import time
+from fed.remote._site import Site
+answer = Site.answer
+def hanging(self, message):
+    reply = answer(self, message)
+    if message.values.get("orders", {}).get("round") == 2:
+        print("hanging", flush=True)
+        time.sleep(1000)
+    return reply
+Site.answer = hanging
+"""
+PERSONAL = "--trainer", "FedOTP", "FED.ROUNDS", 3
+
+
+@pytest.fixture
+def machines(tmp_path, backbone):
+    machines = Machines(tmp_path, backbone)
+    yield machines
+    machines.stop()
+
+
+def test_flower_ends_with_the_simulations_tensors_and_sends_nothing_private(machines, backbone, tmp_path):
+    keys = ["--trainer", "PromptFL", "TRAINER.ROWS", "PromptFL,pFedMoAP", "FED.ROUNDS", 2]
+    keys += ["FED.FINETUNE_EPOCHS", 1, "TTA.METHODS", "Blend"]
+    commands = machines.server(*keys, code=RECORDING), machines.site("north"), machines.site("south")
+    expected = simulate(machines.data, backbone, tmp_path / "simulation", *keys)
+    for command in commands:
+        command.ends()
+
+    assert f"fedprompt site --server 127.0.0.1:{machines.port} --key north.key --data FOLDER" in commands[0].output
+    assert "pFedMoAP, round 2 of 2: 2 of 2 sites" in commands[0].output
+    assert_same_tensors(tmp_path / "server", [tmp_path / "north", tmp_path / "south"], tmp_path / "simulation")
+    assert results_of(tmp_path / "server")["methods"] == expected["methods"]
+
+    replies = [unpack(file.read_bytes()) for file in tmp_path.glob("*.reply")]
+    allowed = [
+        {"classes": list(CLASSES[1:]), "examples": 20},
+        {"classes": list(CLASSES), "examples": 30},
+        *(
+            {
+                row: {key: of[client][site][key] for key in ("correct", "total")}
+                for row, of in expected["clients"].items()
+            }
+            for client, site in (("0", "north"), ("1", "south"))
+        ),
+        {},
+    ]
+    assert len(replies) == 2 * (3 + 4)
+    assert all(reply.values in allowed for reply in replies)
+    uploads = [{name: one.shape for name, one in reply.tensors.items()} for reply in replies if reply.tensors]
+    assert uploads == [{"ctx": (16, 16)}] * 8
+
+    apart, together = (
+        Predictor(tmp_path / run, client="north", adapter="Blend").predict(machines.data / "south")
+        for run in ("north", "simulation")
+    )
+    assert [one.label for one in apart] == [one.label for one in together]
+
+
+def test_flower_lets_in_only_registered_sites_and_only_to_the_fleet_routes(machines, tmp_path):
+    (machines.keys / "allowed" / "south.pub").unlink()
+    main(["keys", str(tmp_path / "other"), "north", "--host", "127.0.0.1"])
+    server = machines.server("--trainer", "PromptFL")
+    stranger = machines.site("south", code="from fed.remote import _node\n_node._REFUSAL_SECONDS = 0")
+    misled = machines.site("north", "--key", tmp_path / "other/to-send/north.key")
+    misled.ends(2)
+    assert "is not the one in this site's key" in misled.output
+    stranger.ends(2)
+    assert "refuses the site south" in stranger.output
+
+    trust = ssl.create_default_context(cafile=machines.keys / "server.crt")
+    listening = {
+        connection.laddr
+        for process in server.processes()
+        if process.is_running()
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
+    assert {place.ip for place in listening} == {"127.0.0.1"}
+    (own_port,) = {place.port for place in listening} - {machines.port}
+    with httpx.Client(verify=trust, trust_env=False) as client:
+        for path in ("control/start-run", "control/register-node", "control/list-runs", "fleet/register-node"):
+            assert client.post(f"https://127.0.0.1:{own_port}/v1/{path}").status_code != 404
+            assert client.post(f"https://127.0.0.1:{machines.port}/v1/{path}").status_code == 404
+
+    server.process.kill()
+    until(lambda: not server.processes(), "Flower to end with the server")
+
+
+def test_flower_without_keys_needs_only_names(machines, backbone, tmp_path):
+    keys = "--trainer", "ZeroshotCLIP"
+    server = machines.server(*keys, "--insecure", "--sites", "south,north", secure=False)
+    for command in (server, machines.site("north", secure=False), machines.site("south", secure=False)):
+        command.ends()
+    expected = simulate(machines.data, backbone, tmp_path / "simulation", *keys)
+    assert results_of(tmp_path / "server")["methods"] == expected["methods"]
+
+
+@pytest.mark.sigkill
+def test_flower_leaves_out_a_killed_site_which_rejoins_with_its_state(machines, tmp_path):
+    """Round 3 waits for north, which in turn waits until south is back."""
+    waiting = HANGING.replace("== 2", "== 3").replace(
+        "time.sleep(1000)", "import os\n        while not os.path.exists('go'): time.sleep(0.2)"
+    )
+    server = machines.server("--trainer", "FedOTP", "FED.ROUNDS", 4)
+    north, south = machines.site("north", code=waiting), machines.site("south", code=HANGING)
+    south.says("hanging")
+    south.lose_power()
+    state = tmp_path / "south/FedOTP/clients/1"
+    after_round_one = read_tensors(state / "round-1.safetensors")[0]
+    server.says("south is left out of round 2")
+    south = machines.site("south")
+    south.says("FedOTP, round 3 of 4")
+    assert sorted(file.name for file in state.iterdir()) == ["round-1.safetensors", "round-3.safetensors"]
+    assert any(name.startswith("personal/") for name in after_round_one)
+    (tmp_path / "go").touch()
+    for command in (server, north, south):
+        command.ends()
+    assert [record["clients"] for record in results_of(tmp_path / "server")["rounds"]["FedOTP"]] == [2, 1, 2, 2]
+
+
+@pytest.mark.sigkill
+def test_flower_resumes_a_killed_server_from_its_last_round(machines, backbone, tmp_path):
+    server, sites = machines.server(*PERSONAL), [machines.site("north"), machines.site("south")]
+    sites[0].says("round 2 of 3")
+    server.lose_power()
+    server = machines.server(*PERSONAL)
+    simulate(machines.data, backbone, tmp_path / "simulation", *PERSONAL)
+    for command in (server, *sites):
+        command.ends()
+    assert "round 1 of 3" not in server.output
+    assert_same_tensors(tmp_path / "server", [tmp_path / "north", tmp_path / "south"], tmp_path / "simulation")

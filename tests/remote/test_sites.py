@@ -1,0 +1,194 @@
+import pytest
+import torch
+
+from fed import TRAINER_REGISTRY, Predictor, UserError
+from fed._cli import main
+from fed._storage import read_tensors
+from fed.federation._messages import Message
+from fed.federation._server import FedAvg
+from machines import assert_same_tensors, results_of, simulate
+from support import CLASSES, write_backbone, write_images
+
+FEDERATED = [name for name in TRAINER_REGISTRY.registered_names() if TRAINER_REGISTRY.get(name).mode == "federated"]
+
+
+def round_of(asked):
+    return asked.get("orders", {}).get("round")
+
+
+def attendance(results, method="PromptFL"):
+    return [record["clients"] for record in results["rounds"][method]]
+
+
+def assert_as_simulated(network, trainer, *keys):
+    folder = network.folder
+    expected = simulate(network.data, network.backbone, folder / "sim", "--trainer", trainer, "FED.ROUNDS", 3, *keys)
+    assert_same_tensors(folder / "server", [folder / site for site in network.sites], folder / "sim")
+    assert results_of(folder / "server")["methods"] == expected["methods"]
+    return expected
+
+
+@pytest.mark.parametrize("trainer", FEDERATED)
+def test_every_federated_trainer_runs_as_in_a_simulation_and_predicts_at_a_site(network, trainer):
+    keys = "FED.FRACTION", 0.67, "FED.FINETUNE_EPOCHS", 1, "TTA.METHODS", ""
+    network.run(*keys, trainer=trainer)
+    assert_as_simulated(network, trainer, *keys)
+    apart, together = (
+        Predictor(network.folder / run, client="east").predict(network.data / "south" / "cat")
+        for run in ("east", "sim")
+    )
+    assert [one.top[0][1] for one in apart] == pytest.approx([one.top[0][1] for one in together], abs=1e-3)
+
+
+def test_training_alone_uploads_no_tensor(network):
+    network.run("FED.MODE", "local")
+    assert not any(reply.tensors for reply in network.replies)
+    assert_as_simulated(network, "PromptFL", "FED.MODE", "local")
+
+
+def test_validation_is_told_as_counts(network):
+    found = network.run("FED.VALIDATE_EVERY", 2)["rounds"]["PromptFL"]
+    expected = assert_as_simulated(network, "PromptFL", "FED.VALIDATE_EVERY", 2)["rounds"]["PromptFL"]
+    assert [one.get("val_accuracy") for one in found] == [one.get("val_accuracy") for one in expected]
+    assert {tuple(reply.values["val"]) for reply in network.replies if "val" in reply.values} == {("correct", "total")}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda ctx: Message({"ctx": ctx * torch.nan}), "not finite"),
+        (lambda ctx: Message({"ctx": ctx.index_fill(0, torch.tensor(0), torch.inf)}), "not finite"),
+        (lambda ctx: Message({"ctx": ctx[:1]}), "wrong shape"),
+        (lambda ctx: Message({"ctx": ctx.double()}), "wrong shape or type"),
+        (lambda ctx: Message({"ctx": ctx, "more": ctx}), "wrong keys"),
+        (lambda ctx: Message(), "wrong keys"),
+        (lambda ctx: Message({"ctx": ctx}, {"examples": 10**9}), "wrong fields"),
+        (lambda ctx: b"noise", "not a message"),
+        (lambda ctx: b"", "could not reach"),
+    ],
+)
+def test_a_bad_upload_is_logged_and_never_reaches_the_average(network, spoil, reason):
+    good = {}
+
+    def tamper(site, asked, reply):
+        if asked["verb"] != "fit":
+            return reply
+        good[site] = reply.tensors["ctx"]
+        return spoil(good[site]) if site == "north" else reply
+
+    network.tamper = tamper
+    assert attendance(network.run("FED.ROUNDS", 1)) == [2]
+    found = read_tensors(network.folder / "server/PromptFL/checkpoint.safetensors")[0]["ctx"]
+    torch.testing.assert_close(found, (20 * good["east"] + 36 * good["south"]) / 56)
+    lines = (network.folder / "server/log.txt").read_text().splitlines()
+    assert any(line.startswith("north is left out of round 1") and reason in line for line in lines)
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_round_that_came_too_late_is_undone(network, monkeypatch, restarts):
+    """The simulation beside it never asks north for round 2."""
+
+    def tamper(site, asked, reply):
+        if (site, round_of(asked)) != ("north", 2):
+            return reply
+        if restarts:
+            network.start("north")
+        return None
+
+    network.tamper = tamper
+    results = network.run(trainer="FedOTP", deadline=3)
+    assert attendance(results, "FedOTP") == [3, 2, 3]
+    assert "FedOTP went without some site in these rounds: 2." in results["notes"]
+    monkeypatch.setattr("fed.federation._loop.select", lambda all, _, __, number: ["0", "2"] if number == 2 else all)
+    assert_as_simulated(network, "FedOTP")
+
+
+def test_without_a_quorum_the_run_stops_and_loses_nothing(network):
+    network.tamper = lambda site, asked, reply: None if round_of(asked) == 2 and site != "east" else reply
+    with pytest.raises(UserError, match=r"round 2 needs 2 of the sites \(north: it did not answer, south"):
+        network.run(trainer="pFedMoAP", deadline=3)
+    network.tamper = lambda site, asked, reply: reply
+    network.run(trainer="pFedMoAP")
+    assert_as_simulated(network, "pFedMoAP")
+
+
+def test_a_site_that_missed_the_end_gets_its_folder_later(network):
+    def tamper(site, asked, reply):
+        network.offline |= {"south"} if round_of(asked) == 3 else set()
+        return reply
+
+    network.tamper = tamper
+    results = network.run()
+    assert results["absent"] == ["south"]
+    assert list(results["methods"]["PromptFL"]) == ["east", "north", "avg"]
+    network.offline = {"east", "north"}
+    assert network.run()["absent"] == []
+    assert_as_simulated(network, "PromptFL")
+
+
+def test_a_site_with_another_backbone_is_named_and_its_path_is_not_sent(network, tmp_path):
+    network.start("north", **{"MODEL.BACKBONE.NAME": write_backbone(tmp_path / "private", seed=1)})
+    with pytest.raises(UserError, match=r"\(north: its backbone is not the server's\)"):
+        network.run()
+    assert "private is not the server's backbone" in str(network.sites["north"].ending)
+    assert {"refused": "backbone"} in [reply.values for reply in network.replies]
+    assert not (tmp_path / "server/run.json").exists()
+
+
+def test_sites_agree_on_the_classes_however_they_spell_them(network, capsys):
+    (network.data / "east/blue_whale").rename(network.data / "east/Blue Whale")
+    with pytest.raises(UserError, match="the site north has apple, which --classes lacks"):
+        network.run(classes=CLASSES[1:])
+    network.run()
+    assert "The site east has no images of apple." in capsys.readouterr().out
+    assert Predictor(network.folder / "east").classes == tuple(name.replace("_", " ") for name in CLASSES)
+
+
+@pytest.mark.parametrize(("name", "reason"), [("zebra", "a class that is not in"), ("apple", "or other images")])
+def test_a_site_whose_images_changed_is_left_out(network, capsys, name, reason):
+    def tamper(site, asked, reply):
+        if (site, round_of(asked)) == ("east", 1):
+            write_images(network.data / "east", [name])
+            network.start("east")
+        return reply
+
+    network.tamper = tamper
+    assert attendance(network.run()) == [3, 2, 2]
+    assert reason in capsys.readouterr().out
+    assert network.sites["east"].ending
+
+
+def test_a_sites_folder_is_not_mixed_with_another_run(network, tmp_path):
+    network.run()
+    (tmp_path / "server").rename(tmp_path / "first")
+    with pytest.raises(UserError, match="its run folder holds another run"):
+        network.run()
+    assert "pass another --output-dir" in str(network.sites["east"].ending)
+
+
+def test_a_site_loads_clip_and_encodes_its_images_once(network, monkeypatch):
+    from fed.remote import _site
+
+    loads, load = [], _site.backbone_of
+    monkeypatch.setattr(_site, "backbone_of", lambda *arguments: loads.append(1) or load(*arguments))
+    network.run()
+    assert len(loads) == 3
+    assert results_of(network.folder / "east")["images_encoded"] == 20 + 10
+
+
+def test_the_servers_folder_reports_and_predicts_but_holds_no_clients_model(network, tmp_path, capsys):
+    network.run("FED.FINETUNE_EPOCHS", 1, "FED.VALIDATE_EVERY", 1)
+    for run in ("server", "east"):
+        main(["report", str(tmp_path / run), "-o", str(tmp_path / f"{run}.html")])
+        main(["inspect", str(tmp_path / run)])
+        assert ("training images by class" in (tmp_path / f"{run}.html").read_text()) == (run == "east")
+    assert "The worst client is" in capsys.readouterr().out
+    assert len(Predictor(tmp_path / "server").predict(network.data / "east")) == 40
+    with pytest.raises(UserError, match="stays at its site"):
+        Predictor(tmp_path / "server", client="east")
+
+
+def test_noise_is_added_across_machines_too(network, monkeypatch):
+    monkeypatch.setattr(FedAvg, "merge", None)
+    results = network.run("FED.DP_CLIP", 0.1, "FED.DP_NOISE", 2)
+    assert results["epsilon"] == results_of(network.folder / "east")["epsilon"] != {}
