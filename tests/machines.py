@@ -17,7 +17,7 @@ from fed.remote._processes import free_port
 from support import CLASSES, ROOT, stored_tensors, write_images
 
 SMALL = "SEED 1 OPTIM.LR 0.01 TTA.VIEWS 4 DATALOADER.TRAIN_X.BATCH_SIZE 8 TRAINER.PFEDMOAP.GATE_HEADS 2".split()  # noqa: SIM905
-_PATIENCE = 300
+_PATIENCE = 200
 
 
 def write_sites(folder, sites=("north", "south")):

@@ -12,7 +12,8 @@ from flwr.app import Array, ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-server, site = ServerApp(), ClientApp()
+server = ServerApp()
+site = ClientApp()
 
 
 @server.main()
