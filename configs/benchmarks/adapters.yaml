@@ -9,6 +9,8 @@ methods:
   LocalPrior: {after: PromptFL+FT}
   MeanOfPrompts: {after: PromptFL+FT}
   PriorEM: {after: PromptFL+FT}
+  BTFL: {after: PromptFL+FT}
   Blend: {after: PromptFL+FT}
+  Blend, plain: {run: Blend, after: PromptFL+FT, set: {TTA.BLEND.CAUTION: False, TTA.BLEND.PRIOR_POWER: 1}}
   Blend, online: {run: Blend, after: PromptFL+FT, set: {TTA.BLEND.ONLINE: True}}
   Blend, global prompt only: {run: Blend, after: PromptFL+FT, set: {TTA.BLEND.USUAL_PROMPT: global}}

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from scipy import integrate, stats
 from torch.nn import functional as F
 
 from fed._storage import read_tensors
@@ -14,6 +15,7 @@ from support import make_hook
 
 COUNTS = torch.tensor([30.0, 10, 0, 0, 0, 0, 0, 0])
 SHARES, EVEN = COUNTS / 40, torch.full((8,), 1 / 8)
+PLAIN = {"CAUTION": False, "PRIOR_POWER": 1}
 
 
 def drawn(shares, count, seed=0):
@@ -25,7 +27,7 @@ def drawn(shares, count, seed=0):
 
 def deployed(local_shift=0.0, temperature=1.0):
     """An image's features are its logits, and a prompt is added to them."""
-    calibration = {"counts": COUNTS, "temperature": torch.tensor(temperature)}
+    calibration = {"counts": COUNTS, "temperature": torch.tensor(temperature), "margin": torch.tensor(5.5)}
     clip = SimpleNamespace(logits=torch.add)
     return SimpleNamespace(clip=clip, global_prompt=0.0, local_prompt=local_shift, calibration=calibration)
 
@@ -46,7 +48,7 @@ def test_the_temperature_cancels_a_factor(factor):
 @pytest.mark.parametrize("usual", [0, 0.3, 1])
 def test_with_equal_prompts_it_is_the_posterior_under_the_likeliest_mixture(usual):
     logits, _ = drawn(usual * SHARES + (1 - usual) * EVEN, 3000)
-    probabilities, readings = adapted("Blend", 3 * logits, deployed(temperature=3.0))
+    probabilities, readings = adapted("Blend", 3 * logits, deployed(temperature=3.0), **PLAIN)
     q, w = logits.softmax(1), 1 - readings["unusual_share"]
     likeliest = max(torch.linspace(0, 1, 501), key=lambda w: (q @ (w * SHARES + (1 - w) * EVEN)).log().sum())
     assert w == pytest.approx(likeliest.item(), abs=0.005) and w == pytest.approx(usual, abs=0.03)
@@ -57,11 +59,47 @@ def test_one_image_by_hand():
     q = torch.tensor([[0.1, 0.3, 0.6, 0, 0, 0, 0, 0]])
     model = deployed(local_shift=torch.tensor([math.log(3), 0, 0, 0, 0, 0, 0, 0]))
     r = 1.2 / 2.2  # ρ = 8 · (0.75 · 0.1 + 0.25 · 0.3), from w = 0.5; the local prompt then gives 0.3 to both classes
-    found, readings = adapted("Blend", q.log(), model, ONLINE=True)
+    found, readings = adapted("Blend", q.log(), model, ONLINE=True, **PLAIN)
     assert found[0, :3].tolist() == pytest.approx([r * 0.75 + (1 - r) * 0.1, r * 0.25 + (1 - r) * 0.3, (1 - r) * 0.6])
     assert readings["unusual_share"] == pytest.approx(1 - (r + 0.5) / 2)
     assert adapted("LocalPrior", q.log(), model)[0][0, :3].tolist() == pytest.approx([0.75, 0.25, 0])
     assert adapted("MeanOfPrompts", q.log(), model)[0][0, :3].tolist() == pytest.approx([0.175, 0.275, 0.55])
+
+
+def test_the_prior_power_by_hand():
+    logits = torch.tensor([[0.0, 0, -40, -40, -40, -40, -40, -40]])
+    assert adapted("Blend", logits)[0][0, 0] == pytest.approx(3**0.5 / (3**0.5 + 1), abs=1e-4)
+
+
+@pytest.mark.parametrize(("online", "factors"), [(False, [5.5 / 2.625] * 2), (True, [5.5 / 3.5, 5.5 / 2.625])])
+def test_caution_raises_the_temperature_by_the_loss_of_margin_and_never_lowers_it(online, factors):
+    logits = torch.tensor([[4.0], [2.0]]) * F.one_hot(torch.tensor([0, 5]), 8)  # margins of 3.5 and 1.75
+    for given, expected in ((logits, logits / torch.tensor(factors)[:, None]), (9 * logits, 9 * logits)):
+        found = adapted("Blend", given, ONLINE=online)[0]
+        torch.testing.assert_close(found, adapted("Blend", expected, ONLINE=online, CAUTION=False)[0])
+
+
+def test_btfl_matches_its_rule_written_out():
+    shift = torch.tensor([2.0, 1, 0, 0, 0, 0, 0, 0])
+    model, hook = deployed(shift), make_hook("BTFL")
+    model.calibration = kept = hook.calibration(model, *drawn(SHARES, 400))
+    logits = 0.8 * torch.cat([drawn(SHARES, 60, seed=1)[0], drawn(EVEN, 120, seed=2)[0]])
+    usual_q, usual_l = kept["entropies"].tolist()
+    shares, counts, seen, expected = kept["counts"] / 400, [1, 1], set(), []
+    for row in logits:
+        q, own = (row / kept["temperature"]).softmax(0), ((row + shift) / kept["temperature"]).softmax(0)
+        h_q, h_l, here = stats.entropy(q), stats.entropy(own), float(q @ shares)
+        x = math.log(here) * math.exp(min(50, h_l / usual_l - 1)) + math.log(8) * math.exp(h_q / math.log(8) - 1)
+        bounded = 1 + 4 * math.tanh(math.exp(min(abs(x), 9)) - 1)
+        ratio = bounded if x > 0 else 1 / bounded
+        weight = integrate.quad(lambda m, r=ratio, c=counts: stats.beta.pdf(m, *c) * m / (m + (1 - m) * r), 0, 1)[0]
+        expected.append(F.normalize(q**weight * own ** (1 - weight), p=1, dim=0))
+        counts[0] += here < 1 / 8 and h_q < usual_q and h_l > usual_l
+        counts[1] += here > 1 / 8 and h_q > usual_q and h_l < usual_l
+        seen.add(tuple(counts))
+        counts = [1 + count / sum(counts) for count in counts] if sum(counts) > 10 else counts
+    assert len(seen) > 9
+    torch.testing.assert_close(adapted("BTFL", logits, model, MEMORY=10)[0], torch.stack(expected), rtol=0, atol=2e-3)
 
 
 def test_online_it_never_looks_ahead_and_follows_a_change():

@@ -16,10 +16,10 @@ class CalibratedAdapter(Adapter):
         return {"counts": labels.bincount(minlength=logits.shape[1]).float(), "temperature": _fit(logits, labels)}
 
 
-def calibrated(model: Deployed, features: Tensor) -> tuple[Tensor, Tensor]:
+def calibrated(model: Deployed, features: Tensor, caution: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
     """The global and the local prompt's log-probabilities, at the client's temperature."""
     shared, own = (model.clip.logits(features, prompt) for prompt in (model.global_prompt, model.local_prompt))
-    temperature = model.calibration["temperature"]
+    temperature = caution * model.calibration["temperature"]
     return (shared / temperature).log_softmax(1), (own / temperature).log_softmax(1)
 
 

@@ -20,16 +20,41 @@ class Blend(CalibratedAdapter):
         "ONLINE": False,
         "MEMORY": Option(32, at_least=1),  # images, for the running share
         "USUAL_PROMPT": Option("local", choices=("local", "global")),
+        "CAUTION": True,
+        "PRIOR_POWER": Option(0.5, above=0),  # below 1, since the local prompt has learned a part of π
     }
+
+    def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
+        return super().calibrate(model, features, labels) | {"margin": _margins(model, features).mean()}
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
         options, shares = self.options, class_shares(model)
-        log_q, log_l = calibrated(model, stream.features)
+        log_q, log_l = calibrated(model, stream.features, self._caution(model, stream) if options.CAUTION else 1.0)
         q = log_q.exp()
         rho = (len(shares) * q @ shares).double().clamp(min=1e-30).cpu()
         share, r = _running_share(rho, options.MEMORY) if options.ONLINE else _settled_share(rho)
-        if_usual = ((log_l if options.USUAL_PROMPT == "local" else log_q) + shares.log()).softmax(1)
+        if_usual = ((log_l if options.USUAL_PROMPT == "local" else log_q) + options.PRIOR_POWER * shares.log()).softmax(
+            1
+        )
         return q.lerp(if_usual, r.to(q)[:, None]), {"unusual_share": 1 - share}
+
+    def _caution(self, model: Deployed, stream: Stream) -> Tensor:
+        """A factor on the temperature. Where the top class stands out less than in training, q is overconfident."""
+        margins = _margins(model, stream.features)[:, None]
+        typical = _running_mean(margins, self.options.MEMORY) if self.options.ONLINE else margins.mean()
+        return (model.calibration["margin"] / typical.clamp(min=1e-6)).clamp(min=1)
+
+
+def _margins(model: Deployed, features: Tensor) -> Tensor:
+    logits = model.clip.logits(features, model.global_prompt)
+    return logits.amax(1) - logits.mean(1)
+
+
+def _running_mean(values: Tensor, memory: int) -> Tensor:
+    means = [values[0]]
+    for seen, value in enumerate(values[1:], 2):
+        means.append(means[-1].lerp(value, 1 / min(seen, memory)))
+    return torch.stack(means)
 
 
 def _is_usual(w: Tensor, rho: Tensor) -> Tensor:
