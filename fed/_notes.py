@@ -7,6 +7,7 @@ from yacs.config import CfgNode
 
 from fed._keys import all_options
 from fed._method import Method
+from fed.federation._privacy import epsilon
 
 
 def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) -> list[str]:
@@ -26,6 +27,8 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
                 )
         if method.rounds not in (0, method.usual_rounds):
             lines.append(f"{method.name} trained for {method.rounds} rounds, not {method.usual_rounds}.")
+    if cfg.FED.DP_NOISE and len(noisy := [method.rounds for method in trained if method.epsilon is not None]) > 1:
+        lines.append(f"Together they have ε = {epsilon(cfg.FED.DP_NOISE, sum(noisy), cfg.FED.DP_DELTA):,.2f}.")
     lines += [f"{method.name}: {note}" for method in methods for note in method.trainer.notes]
     if any(method.lr != cfg.OPTIM.LR for method in trained):
         lines.append(f"Learning rates: {', '.join(f'{method.name} {method.lr:g}' for method in trained)}.")
@@ -39,13 +42,13 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
     return lines + [note for dataset in datasets.values() if (note := getattr(dataset, "note", ""))]
 
 
-def _privacy(cfg: CfgNode, method: str, epsilon: float) -> str:
+def _privacy(cfg: CfgNode, method: str, spent: float) -> str:
     clipped = f"{method}: updates were clipped to {cfg.FED.DP_CLIP:g}"
     if not cfg.FED.DP_NOISE:
         return f"{clipped}, with no noise and so no guarantee of privacy."
     return (
         f"{clipped}, with noise of {cfg.FED.DP_NOISE:g} times that. "
-        f"Its shared tensors have ε = {epsilon:,.2f} for each client, at δ = {cfg.FED.DP_DELTA:g}."
+        f"Its shared tensors have ε = {spent:,.2f} for each client, at δ = {cfg.FED.DP_DELTA:g}."
     )
 
 

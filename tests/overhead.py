@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-import open_clip
 from tabulate import tabulate
 
-from fed import TRAINER_REGISTRY, Backbone
+from fed import TRAINER_REGISTRY
 from fed._config import resolve
 from fed._yaml import node
+from fed.bench._workloads import Setting
 from fed.federation._messages import Message
 from fed.federation._model import Model
 from fed.remote._credentials import ServerKeys, SiteKey
@@ -24,7 +24,7 @@ from fed.remote._processes import LOOPBACK, flower_for
 from fed.remote._proxy import listening
 from fed.remote._wire import pack
 from machines import Machines, results_of, until
-from support import CLASSES, tokenizer, write_backbone
+from support import CLASSES, write_backbone
 
 ROUNDS = 8  # of which the first is not counted
 IDLE_APP = """
@@ -84,8 +84,7 @@ def idle_rounds(machines, size):
 
 def bytes_of_a_round():
     """For one site, at ViT-B/16's size and with each trainer's preset."""
-    weights = open_clip.create_model("ViT-B-16-quickgelu").eval().requires_grad_(False)
-    clip = Backbone(weights, tokenizer())
+    clip = Setting().load()
     for name in TRAINER_REGISTRY.registered_names():
         if (kind := TRAINER_REGISTRY.get(name)).mode == "federated" and not kind.trains_as:
             cfg = resolve({"TRAINER.NAME": name, "DATASET.NAME": "ImageFolder"})
@@ -102,7 +101,5 @@ if __name__ == "__main__":
         ours, size = our_rounds(machines)
         idle = idle_rounds(machines, size)
     ours, idle = fmean(ours[1:]), fmean(idle[1:])
-    print(
-        f"Seconds a round, two sites, {size:,} bytes each way: {ours:.2f}; the idle app {idle:.2f}; ratio {ours / idle:.2f}"
-    )
+    print(f"Two sites, {size:,} bytes: {ours:.2f} s a round, the idle app {idle:.2f} s, ratio {ours / idle:.2f}")
     print(tabulate(bytes_of_a_round(), ["Trainer", "Bytes up", "Bytes down"], intfmt=","))

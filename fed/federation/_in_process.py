@@ -23,6 +23,10 @@ class InProcess:
     def clients(self) -> list[str]:
         return list(self._clients)
 
+    @property
+    def away(self) -> list[str]:
+        return []
+
     def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
         waiting = sorted((self._clients[name] for name in messages), key=lambda client: (-client.size, client.name))
         replies: dict[str, Message] = {}

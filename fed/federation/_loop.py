@@ -51,6 +51,7 @@ def run_rounds(
         orders = {"round": number, "lr": schedule.rates[number - 1], "epochs": schedule.local_epochs}
         fraction = 1.0 if schedule.all_start and number == 1 else schedule.fraction
         selected = select(backend.clients, fraction, schedule.seed, number)
+        selected = _replacing(backend.away, selected, backend.clients, schedule.seed, number)
         uploads = backend.call("fit", {client: Message(server.send(client), orders) for client in selected})
         if not uploads:
             raise UserError(f"no client answered in round {number}; run the same command to carry on")
@@ -77,6 +78,14 @@ def write_checkpoint(checkpoint: Path, server: FedAvg, history: list[Round], cli
 def select(clients: Sequence[str], fraction: float, seed: int, round_number: int) -> list[str]:
     count = max(1, round(fraction * len(clients)))
     return sorted(generator(seed, "selection", round_number).choice(sorted(clients), count, replace=False).tolist())
+
+
+def _replacing(away: list[str], selected: list[str], clients: list[str], seed: int, round_number: int) -> list[str]:
+    """The draw follows from the seed, so a round of dead clients would otherwise stop the run at every attempt."""
+    if not away:
+        return selected
+    spare = generator(seed, "stand-ins", round_number).permutation(sorted({*clients} - {*selected, *away})).tolist()
+    return sorted(spare.pop() if client in away and spare else client for client in selected)
 
 
 def _record(orders: dict[str, Any], uploads: dict[str, Message]) -> Round:

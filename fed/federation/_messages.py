@@ -17,5 +17,9 @@ class Backend(Protocol):
     @property
     def clients(self) -> list[str]: ...
 
+    @property
+    def away(self) -> list[str]:
+        """Those known to be out of reach."""
+
     def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
         """Have each client named do `verb`. Replies may be missing. A `label` asks for a progress bar."""

@@ -59,4 +59,8 @@ class KeptState:
             self._written = self.round
 
     def _file(self, round_number: int) -> Path:
-        return self._folder / f"round-{round_number}.safetensors"
+        return state_file(self._folder, round_number)
+
+
+def state_file(folder: Path, round_number: int) -> Path:
+    return folder / f"round-{round_number}.safetensors"

@@ -11,7 +11,7 @@ from fed._storage import Tensors
 from fed._text import a_few
 from fed.federation._messages import Message
 from fed.remote._replies import check_scores, check_upload, with_accuracy
-from fed.remote._sites import Answers, Check, Sites
+from fed.remote._sites import Answers, Check, Keep, Sites
 
 log = logging.getLogger(__name__)
 
@@ -38,20 +38,30 @@ class Clients:
     patience: Patience
 
     def ask(
-        self, verb: str, messages: Mapping[str, Message], check: Check, needed: int, step: str, is_long: bool = False
+        self,
+        verb: str,
+        messages: Mapping[str, Message],
+        check: Check,
+        needed: int,
+        step: str,
+        is_long: bool = False,
+        keep: Keep | None = None,
     ) -> dict[str, Message]:
         """By client. Those who give no usable answer are left out, and fewer than `needed` end the run."""
         clients, deadline = {self.records[client]["site"]: client for client in messages}, self.patience.deadline
         addressed = {site: self._addressed(verb, client, messages[client]) for site, client in clients.items()}
         waits = (_DEADLINES_OF_A_LONG_STEP * deadline, min(deadline, _GRACE_SECONDS)) if is_long else (deadline, 0)
-        answers = self.sites.ask(addressed, check, needed, *waits)
+        answers = self.sites.ask(
+            addressed, check, needed, *waits, keep and (lambda site, reply: keep(clients[site], reply))
+        )
         require(answers, needed, step)
         for site, reason in answers.reasons().items():
             log.warning(f"{site} is left out of {step}: {reason}.")
         return {client: answers.usable[site] for site, client in clients.items() if site in answers.usable}
 
     def _addressed(self, verb: str, client: str, message: Message) -> Message:
-        return Message(message.tensors, {"verb": verb, **self.terms, "client": client, **message.values})
+        who = {"client": client, "examples": self.records[client]["training_images"]}
+        return Message(message.tensors, {"verb": verb, **self.terms, **who, **message.values})
 
 
 class OnFlower:
@@ -68,6 +78,12 @@ class OnFlower:
     @property
     def clients(self) -> list[str]:
         return list(self._clients.records)
+
+    @property
+    def away(self) -> list[str]:
+        return [
+            name for name, about in self._clients.records.items() if not self._clients.sites.is_online(about["site"])
+        ]
 
     def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
         if verb == "restore":

@@ -10,14 +10,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+
+from yacs.config import CfgNode
 
 from fed import _run_folder
 from fed._config import pairs
 from fed._errors import UserError
 from fed._log import Log
 from fed._yaml import Values, names, read_yaml
-from fed.remote._processes import LOOPBACK, address, flower_for
+from fed.remote._processes import LOOPBACK, THIS_MACHINE, address, flower_for
 from fed.remote._settings import own_values, server_config
 from fed.remote._wire import pack, unpack
 
@@ -81,11 +82,11 @@ def server(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     chosen |= {key: value for key in _SERVER_FLAGS.values() if (value := getattr(args, key))} | pairs(args.overrides)
     cfg = server_config(chosen, args.preset)
     _require_flower()
-    with _ending_on_sigterm():
-        _serve(cfg, args)
+    with _ending_on_signals():
+        _serve(cfg, chosen, args)
 
 
-def _serve(cfg: Any, args: argparse.Namespace) -> None:
+def _serve(cfg: CfgNode, chosen: Values, args: argparse.Namespace) -> None:
     from fed.remote._backend import Patience
     from fed.remote._credentials import ServerKeys, site_names
     from fed.remote._link import open_link
@@ -97,7 +98,7 @@ def _serve(cfg: Any, args: argparse.Namespace) -> None:
     hosts, allowed = (keys.hosts(), keys.sites()) if keys else ([args.listen or LOOPBACK], {})
     if not (sites := site_names(list(allowed) or names(args.sites))):
         raise UserError("no site is allowed to join; add some with `fedprompt keys`")
-    is_local = set(hosts) <= {LOOPBACK, "localhost"}
+    is_local = set(hosts) <= set(THIS_MACHINE)
     listen = args.listen or (LOOPBACK if is_local else "::" if ":" in hosts[0] else "0.0.0.0")
 
     @contextmanager
@@ -113,7 +114,7 @@ def _serve(cfg: Any, args: argparse.Namespace) -> None:
             with open_link(flower, port, keys, public_keys) as link:
                 yield Sites(link, of_run)
 
-    ServerRun(cfg, sites, names(args.classes), Patience(args.deadline, args.quorum)).run(connect)
+    ServerRun(cfg, chosen, sites, names(args.classes), Patience(args.deadline, args.quorum)).run(connect)
 
 
 def site(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
@@ -121,8 +122,9 @@ def site(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     parser.add_argument("--server", required=True, metavar="HOST:PORT")
     parser.add_argument("--data", required=True, metavar="FOLDER", help="class folders, or a CSV of paths and labels")
     parser.add_argument("--key", type=Path, metavar="FILE", help="this site's, from `fedprompt keys` at the server")
-    parser.add_argument("--output-dir", default="", help="this site's run folder (default output/NAME)")
+    parser.add_argument("--output-dir", default="", help="this site's run folder (default runs/NAME)")
     parser.add_argument("--backbone", default="", help="where this machine has the server's weights")
+    parser.add_argument("--afresh", action="store_true", help="rejoin though this site's run folder is lost")
     parser.add_argument("--insecure", action="store_true", help="no TLS and no key: anyone may pose as the server")
     parser.add_argument("--name", default="", help="with --insecure, this site's")
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help="such as USE_CUDA or DATASET.CLASS_NAMES")
@@ -141,12 +143,12 @@ def site(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
     from fed.remote._site import Site
 
     key = SiteKey.read(args.key.expanduser()) if args.key else SiteKey(*site_names([args.name]))
-    chosen = {"OUTPUT_DIR": args.output_dir or f"output/{key.site}"}
+    chosen = {"OUTPUT_DIR": args.output_dir or f"runs/{key.site}"}
     chosen |= {"MODEL.BACKBONE.NAME": args.backbone} if args.backbone else {}
     own = own_values(chosen | pairs(args.overrides), args.data)
     folder, listener = Path(own["OUTPUT_DIR"]).expanduser(), Log()
-    with _ending_on_sigterm(), listener.listening(), ExitStack() as stack:
-        here = Site(key.site, own, folder, listener, stack)
+    with _ending_on_signals(), listener.listening(), ExitStack() as stack:
+        here = Site(key.site, own, folder, listener, stack, args.afresh)
         stack.enter_context(_run_folder.locked(folder))
         host = args.server if given and given[2] else f"{args.server}:{_PORT}"
         log.info(f"Joining {host} as {key.site}")
@@ -170,10 +172,10 @@ def _require_flower() -> None:
 
 
 @contextmanager
-def _ending_on_sigterm() -> Iterator[None]:
-    """As on Ctrl-C, so that the node signs off and its copy of the key is removed."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+def _ending_on_signals() -> Iterator[None]:
+    """As on Ctrl-C, so that the node signs off. Under nohup a hang-up stays ignored."""
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         yield
-    finally:
-        signal.signal(signal.SIGTERM, before)

@@ -1,9 +1,12 @@
 """Runs a command, and ends it with all that it started once standard input closes.
 
-That happens however the parent ends, even by SIGKILL. This file is run by itself, and does not import fed.
+That happens however the parent ends, even by SIGKILL. A parent that lives writes a byte first; one that has not can no
+longer remove Flower's home, which holds a key. This file is run by itself, and does not import fed.
 """
 
+import os
 import select
+import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -25,6 +28,8 @@ def main(command: list[str]) -> int:
             with suppress(psutil.NoSuchProcess):
                 stop(process)
         started = set(psutil.wait_procs(started, _GRACE_SECONDS)[1])
+    if not (is_wanted or sys.stdin.read(1)):
+        shutil.rmtree(os.environ["FLWR_HOME"], ignore_errors=True)
     return child.returncode or 0
 
 

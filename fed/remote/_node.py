@@ -15,7 +15,7 @@ import httpx
 
 from fed._errors import UserError
 from fed.remote._credentials import SiteKey
-from fed.remote._processes import LOOPBACK, Flower, free_port
+from fed.remote._processes import LOOPBACK, THIS_MACHINE, Flower, free_port
 
 log = logging.getLogger(__name__)
 
@@ -108,9 +108,10 @@ class Node:
 
     def _trouble(self) -> str:
         trusted = self.key.certificate
+        url = httpx.URL(f"{'https' if trusted else 'http'}://{self.server}/")
         verify = ssl.create_default_context(cadata=trusted) if trusted else False
         try:
-            status = httpx.get(f"{'https' if trusted else 'http'}://{self.server}/", verify=verify).status_code
+            status = httpx.get(url, verify=verify, trust_env=url.host not in THIS_MACHINE).status_code
         except httpx.TransportError as error:
             return str(error) or type(error).__name__
         return {204: "", 503: "it is starting"}.get(status, "something else answers there")

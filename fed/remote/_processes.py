@@ -12,6 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 LOOPBACK = "127.0.0.1"
+THIS_MACHINE = LOOPBACK, "localhost"
 FLOWER_LOG = "flower.log"
 
 
@@ -38,7 +39,7 @@ class Flower:
             try:
                 yield process
             finally:
-                process.communicate()
+                process.communicate(b".")
 
     def output(self, *command: object) -> str:
         ran = subprocess.run(list(map(str, command)), capture_output=True, text=True, env=self._environment())
@@ -47,7 +48,7 @@ class Flower:
     def _environment(self) -> dict[str, str]:
         # Flower's own variables can open further ports, and OpenTelemetry's name a host.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FLWR_", "OTEL_"))}
-        direct = ",".join(filter(None, [LOOPBACK, os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
+        direct = ",".join(filter(None, [*THIS_MACHINE, os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
         return inherited | {
             "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)]),
             "no_proxy": direct,

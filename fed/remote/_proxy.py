@@ -80,8 +80,8 @@ def proxy(port: socket.socket, link_port: int, keys: ServerKeys | None) -> Itera
     routes = [Route("/", state), *(Route(path, partial(forward, path), methods=["POST"]) for path in paths)]
     config = uvicorn.Config(
         Starlette(routes=routes),
-        ssl_certfile=keys and keys.certificate,
-        ssl_keyfile=keys and keys.private_key,
+        ssl_certfile=keys.certificate if keys else None,
+        ssl_keyfile=keys.private_key if keys else None,
         log_level="critical",
         timeout_graceful_shutdown=2,
     )

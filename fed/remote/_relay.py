@@ -5,8 +5,11 @@ Flower starts a process for every message, so this file is sent by itself and im
 
 import json
 import os
+import time
 from contextlib import suppress
 from multiprocessing.connection import Client, Listener
+from queue import SimpleQueue
+from threading import Thread
 
 from flwr.app import Array, ArrayRecord, Context, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -19,24 +22,33 @@ site = ClientApp()
 @server.main()
 def serve(grid: Grid, context: Context) -> None:
     """Each request may hold messages to send, and is answered with the nodes online and the replies so far."""
-    awaited: set[str] = set()
+    arrived: SimpleQueue[tuple[str, bytes]] = SimpleQueue()
     with Listener(os.environ["FEDPROMPT_SOCKET"]) as listener, listener.accept() as local, suppress(EOFError):
         while True:
             request = json.loads(local.recv_bytes())
-            messages = [
-                Message(_wrapped(local.recv_bytes()), node, "query", ttl=request["seconds"])
-                for node in request["nodes"]
-            ]
-            sent = list(grid.push_messages(messages))
-            awaited |= set(filter(None, sent))
-            replies = list(grid.pull_messages(awaited)) if awaited else []
-            answered = [reply.metadata.reply_to_message_id for reply in replies]
-            awaited -= set(answered)
-            local.send_bytes(
-                json.dumps({"sent": sent, "answered": answered, "online": list(grid.get_node_ids())}).encode()
-            )
-            for reply in replies:
-                local.send_bytes(_content(reply))
+            nodes, seconds = request["nodes"], request["seconds"]
+            messages = [Message(_wrapped(local.recv_bytes()), node, "query", ttl=seconds) for node in nodes]
+            sent, online = list(grid.push_messages(messages)), list(grid.get_node_ids())
+            pause = min(3.0, max(0.2, len(online) / 50))
+            for message in filter(None, sent):
+                Thread(target=_await_reply, args=(grid, message, pause, arrived), daemon=True).start()
+            replies = dict(arrived.get() for _ in range(arrived.qsize()))
+            for part in (
+                json.dumps({"sent": sent, "answered": list(replies), "online": online}).encode(),
+                *replies.values(),
+            ):
+                local.send_bytes(part)
+
+
+def _await_reply(grid: Grid, message: str, pause: float, arrived: SimpleQueue[tuple[str, bytes]]) -> None:
+    """Each by itself, since Flower waits three minutes for the rest of a reply whose sender died."""
+    content = b""
+    try:
+        while not (replies := list(grid.pull_messages([message]))):
+            time.sleep(pause)
+        content = _content(replies[0])
+    finally:
+        arrived.put((message, content))
 
 
 @site.query()

@@ -15,6 +15,7 @@ REFUSALS = {
     "backbone": "its backbone is not the server's",
     "classes": "it has a class that is not in the run's list",
     "folder": "its run folder holds another run, or other images",
+    "state": "its run folder lacks its earlier state",
     "failed": "it failed, and its own output says why",
 }
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from fed._seeding import digest
 from fed._storage import cache_root, read_json, write_json
 from fed._text import a_few
 from fed._tracking import tracking
+from fed._unread import unread
+from fed._yaml import Values
 from fed.clip._features import ImageFeatures
 from fed.clip._weights import from_anywhere, openai_model
 from fed.data._class_names import name_classes, spelling_aside
@@ -55,6 +58,9 @@ class _ServerMethod(Method):
     def outcome(self, client: str, history: list[Round]) -> Message:
         """What a site needs to finish its own run folder."""
         tensors = {f"{self.name}/{name}": tensor for name, tensor in self._server.deploy(client).items()}
+        history = [
+            {key: value for key, value in one.items() if key != "val_accuracy"} for one in history
+        ]  # of others too
         return Message(tensors, {self.name: {"history": history, "state": self._on_flower.accepted[client]}})
 
     def _backend(self) -> Backend:
@@ -77,7 +83,9 @@ class _ServerMethod(Method):
 class ServerRun:
     """The sites and the classes are settled before round one. A run that is resumed keeps its own."""
 
-    def __init__(self, cfg: CfgNode, sites: Sequence[str], classes: Sequence[str], patience: Patience) -> None:
+    def __init__(
+        self, cfg: CfgNode, chosen: Values, sites: Sequence[str], classes: Sequence[str], patience: Patience
+    ) -> None:
         self._cfg = cfg = with_seed(cfg)
         self._sites, self._listed, self._patience = list(sites), list(classes), patience
         self._backbone = cfg.MODEL.BACKBONE.NAME or DatasetBase.default_backbone
@@ -91,22 +99,27 @@ class ServerRun:
             "backbone_identity": self._clip._identity,
         }
         self._assemble(self._listed or ["one", "another"])  # so that a mistake is met before any site is waited for
+        self._notices = unread(cfg, chosen, self._methods)
 
     def run(self, connect: Connect) -> Results:
         folder, listener = self._folder, Log()
         with _run_folder.locked(folder), listener.listening(), ExitStack() as stack:
+            for notice in self._notices:
+                log.warning(notice)
             record = self._stored_record()
             if record and (folder / RESULTS).exists() and not read_json(folder / RESULTS)["absent"]:
                 return shown(folder)
             sites = stack.enter_context(connect(folder, self._sites))
             is_new, record = not record, record or self._agree(sites)
             self._assemble(record["class_lists"][0]["names"])
+            terms = self._terms | {"run": record["run"], "classes": record["class_lists"][0]["names"]}
+            clients = Clients(sites, record["clients"], terms, self._patience)
+            self._prepare(clients, is_new)
+            # Only now, so that until every site is ready the next attempt asks them all anew.
             about = {"methods": {method.name: method.node for method in self._methods}, **record}
             _run_folder.begin(folder, self._cfg, self._settings, about)
             stack.enter_context(listener.writing(folder / LOG))
-            terms = self._terms | {"run": record["run"], "classes": record["class_lists"][0]["names"]}
-            clients = Clients(sites, record["clients"], terms, self._patience)
-            write_json(folder / RESULTS, self._compute(clients, is_new))
+            write_json(folder / RESULTS, self._compute(clients))
             return shown(folder)
 
     def _stored_record(self) -> dict[str, Any]:
@@ -164,12 +177,15 @@ class ServerRun:
         self._methods = [_ServerMethod(cfg, name, *making) for name in trainer_names(cfg)]
         check_rows(self._methods)
 
-    def _compute(self, clients: Clients, is_new: bool) -> Results:
-        measured, started, everyone = Measured(), time.monotonic(), list(clients.records)
+    def _prepare(self, clients: Clients, is_new: bool) -> None:
+        everyone = list(clients.records)
         if is_new or not all(method.is_trained(self._folder) for method in self._methods):
             log.info("The sites are encoding the images that their caches lack")
             needed = len(everyone) if is_new else self._patience.needed(len(everyone))
             clients.ask("prepare", dict.fromkeys(everyone, Message()), check_plain, needed, "the start", is_long=True)
+
+    def _compute(self, clients: Clients) -> Results:
+        measured, started = Measured(), time.monotonic()
         with tracking(self._folder / EVENTS) as tracker:
             for method in self._methods:
                 method.connect(clients, self._folder)
@@ -193,9 +209,13 @@ class ServerRun:
             log.info("The sites are fine-tuning and scoring")
             rows = [row.name for method in self._methods for row in method.rows]
             needed = max(1, self._patience.needed(len(files)) - (len(files) - len(messages)))
-            replies = clients.ask("finish", messages, lambda one: check_scores(one, rows), needed, "scoring", True)
-            for client, reply in replies.items():
+
+            def keep(client: str, reply: Message) -> None:  # at once, since that site now ends
                 write_json(files[client], {"rows": reply.values})
+
+            clients.ask(
+                "finish", messages, partial(check_scores, rows=rows), needed, "scoring", is_long=True, keep=keep
+            )
         return {client: read_json(file)["rows"] for client, file in files.items() if file.exists()}
 
     def _results(self, clients: Clients, measured: Measured, counts: dict[str, dict[str, Any]]) -> Results:

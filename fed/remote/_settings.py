@@ -37,10 +37,14 @@ def server_config(chosen: Mapping[str, Any], preset: str) -> CfgNode:
     for key, value in checked({key: chosen[key] for key in _NEED_ALL_DATA if key in chosen}).items():
         if value != defaults[key]:
             raise UserError(f"{key} {value} works only in a simulation; drop it, or use `fedprompt train`")
-    fixed = {key: defaults[key] for key in (*_NEED_ALL_DATA, *_DEALING, *_OF_OWN_DATA)}
+    if key := next((key for key in _OF_OWN_DATA if chosen.get(key)), ""):
+        raise UserError(f"{key} is about a site's own folders; set it there, with `fedprompt site`")
+    fixed = {key: defaults[key] for key in (*_NEED_ALL_DATA, *_DEALING)}
     fixed |= {"DATASET.NAME": FOLDER_DATASET, "FED.PARTITION": "domain", "FED.CHECKPOINT_SECONDS": 0.0}
     cfg = resolve({**chosen, **fixed}, preset)
     check_adapters(cfg)
+    if cfg.FED.DP_NOISE and cfg.FED.VALIDATE_EVERY:  # a crash before the checkpoint would release a round twice
+        raise UserError("ε would not cover validation across machines; drop FED.VALIDATE_EVERY or FED.DP_NOISE")
     for name in trainer_names(cfg):
         if mode_of(cfg, name) == "centralised" and TRAINER_REGISTRY.get(name).build is not Trainer.build:
             raise UserError(f"{name} would need all images in one place; set FED.MODE to federated or local")

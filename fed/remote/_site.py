@@ -15,6 +15,7 @@ from fed._errors import UserError
 from fed._experiment import Experiment, backbone_of
 from fed._log import Log
 from fed._method import CHECKPOINT, Method, check_adapters, trainer_names
+from fed._run_folder import CONFIG, LOG, RECORD, RESULTS
 from fed._seeding import generator
 from fed._storage import Tensors, read_json, under
 from fed._text import a_few
@@ -27,12 +28,17 @@ from fed.evaluation._by_image import site_column
 from fed.evaluation._federation import ClientData, Federation, read_examples, val_is_test
 from fed.federation._loop import Round, write_checkpoint
 from fed.federation._messages import Message
+from fed.federation._state import state_file
 from fed.federation._trainer import Classes
 from fed.remote._replies import counts_of
 from fed.remote._settings import site_config
 from fed.remote._wire import PROTOCOL
 
 log = logging.getLogger(__name__)
+
+
+class _LostState(UserError):
+    pass
 
 
 class _SiteMethod(Method):
@@ -67,19 +73,40 @@ class _SiteRun(Experiment):
         self.methods = {method.name: method for method in self._methods if isinstance(method, _SiteMethod)}
 
     def open(self, stack: ExitStack) -> None:
-        record = self.folder / _run_folder.RECORD
-        if record.is_file() and read_json(record).get("run") != self._terms["run"]:
-            raise UserError(f"{self.folder} holds another run than the server's; pass another --output-dir")
+        if len(self._site.dataset.train_x) != self._terms["examples"]:
+            raise UserError(f"this site joined with {self._terms['examples']} training images; give it those again")
+        if (self.folder / RECORD).is_file() and (record := read_json(self.folder / RECORD)).get("run") != self._terms[
+            "run"
+        ]:
+            if record.get("role") != "site" or any(
+                (self.folder / name).exists() for name in (RESULTS, *record["methods"])
+            ):
+                raise UserError(f"{self.folder} holds another run than the server's; pass another --output-dir")
+            for name in (LOG, CONFIG, RECORD):  # of a run that never reached round one
+                (self.folder / name).unlink(missing_ok=True)
         settings = _run_folder.settings_of(self.cfg, self._federation, self._clip._identity)
         _run_folder.check_fit(self.folder, settings, self.methods)
         _run_folder.begin(self.folder, self.cfg, settings, {"role": "site", "run": self._terms["run"], **self._about()})
-        stack.enter_context(self._log.writing(self.folder / _run_folder.LOG))
+        stack.enter_context(self._log.writing(self.folder / LOG))
         self._announce()
         self._encode()
 
+    def state_of(self, method: str, asked: int) -> int:
+        """The round of the state to go on from."""
+        if not asked or state_file(self.folder / method / "clients" / self._terms["client"], asked).is_file():
+            return asked
+        if not self._site.may_start_afresh:
+            raise _LostState(
+                f"{self.folder.resolve()} lacks this site's state from round {asked}; pass the --output-dir that it "
+                "had before, or --afresh if that is lost"
+            )
+        log.warning(f"{method} goes on without this site's personal tensors and optimiser state from round {asked}.")
+        return 0
+
     def finish(self, message: Message) -> Message:
         for name, ending in message.values["methods"].items():
-            self.methods[name].receive(under(f"{name}/", message.tensors), **ending, run_folder=self.folder)
+            state = self.state_of(name, ending["state"])
+            self.methods[name].receive(under(f"{name}/", message.tensors), ending["history"], state, self.folder)
         by_row = self._results()["clients"]
         return Message(values={row: counts_of(*of[self._terms["client"]].values()) for row, of in by_row.items()})
 
@@ -106,8 +133,12 @@ class _SiteRun(Experiment):
 class Site:
     """It keeps CLIP and the features loaded from one message to the next. `stack` lasts as long as it does."""
 
-    def __init__(self, name: str, own: Values, folder: Path, listener: Log, stack: ExitStack) -> None:
-        self.name, self.folder, self.listener, self._own, self._stack = name, folder, listener, own, stack
+    def __init__(
+        self, name: str, own: Values, folder: Path, listener: Log, stack: ExitStack, afresh: bool = False
+    ) -> None:
+        self.may_start_afresh = afresh
+        self.name, self.folder, self.listener, self._own = name, folder, listener, own
+        self._of_run = stack.enter_context(ExitStack())
         cfg = site_config(own, {})
         ((title, self.dataset),) = load_datasets(cfg, cfg.DATASET.NAME, load_dataset).items()
         if not (self.dataset.train_x and self.dataset.test):
@@ -124,6 +155,9 @@ class Site:
         self._refusal = "failed"
         try:
             return self._answer(message)
+        except _LostState as error:
+            self.ending = error
+            return Message(values={"refused": "state"})
         except UserError as error:
             if self._refusal == "failed" and message.values["verb"] == "fit" and self._run:
                 log.warning(f"Left out of this round: {error}")
@@ -149,10 +183,11 @@ class Site:
             reply, self.is_finished = run.finish(message), True
             return reply
         method, orders = run.methods[asked["method"]], asked["orders"]
+        state = run.state_of(method.name, asked["state"])
         if asked["verb"] == "validate":
-            score = method.answer("validate", Message(message.tensors), asked["state"], self.folder).values
+            score = method.answer("validate", Message(message.tensors), state, self.folder).values
             return Message(values={"val": counts_of(score)})
-        upload = method.answer("fit", Message(message.tensors, orders), asked["state"], self.folder)
+        upload = method.answer("fit", Message(message.tensors, orders), state, self.folder)
         log.info(f"{method.name}, round {orders['round']} of {method.rounds}: loss {upload.values['loss']:.4f}")
         return Message(upload.tensors)
 
@@ -180,9 +215,10 @@ class Site:
                 known = set(map(spelling_aside, terms["classes"]))
                 if extra := [name for name in self._classes if spelling_aside(name) not in known]:
                     raise UserError(f"the run began without {a_few(extra)}; give the images that this site had then")
-            run = _SiteRun(cfg, self, clip, terms)
+            self._run, run = None, _SiteRun(cfg, self, clip, terms)
+            self._of_run.close()
             with self._refusing("folder"):
-                run.open(self._stack)
+                run.open(self._of_run)
             self._run = run
         return self._run
 

@@ -18,6 +18,7 @@ _POLL_SECONDS, _REMINDER_SECONDS, _LONGEST_LIFE = 0.2, 30, 12 * 3600
 _MOST_ERRORS = 3  # of Flower's, for one site and one question
 
 Check = Callable[[Message], None]  # raises ValueError, with the reason, for a reply that cannot be used
+Keep = Callable[[str, Message], None]  # sees each usable reply as it arrives
 
 
 @dataclass
@@ -40,7 +41,13 @@ class Sites:
         self._greeted: dict[int, str] = {}  # with the id of the greeting
 
     def ask(
-        self, messages: Mapping[str, Message], check: Check, needed: int, seconds: float = math.inf, grace: float = 0
+        self,
+        messages: Mapping[str, Message],
+        check: Check,
+        needed: int,
+        seconds: float = math.inf,
+        grace: float = 0,
+        keep: Keep | None = None,
     ) -> Answers:
         """Waits up to `seconds`, but for sites that are offline only `grace`, unless they are `needed`."""
         started, answers, errors = time.monotonic(), Answers(), dict.fromkeys(messages, 0)
@@ -49,13 +56,13 @@ class Sites:
         reminded = 0.0
         while waiting := [site for site in messages if site not in answers.usable and site not in answers.dropped]:
             waited = time.monotonic() - started
-            due = {self._nodes[site]: site for site in waiting if site not in working and self._is_online(site)}
+            due = {self._nodes[site]: site for site in waiting if site not in working and self.is_online(site)}
             is_settled = len(answers.usable) >= needed and not (working or due) and waited > grace + _POLL_SECONDS
             if waited >= seconds or is_settled or len(answers.usable) + len(waiting) < needed:
                 answers.silent = waiting
                 break
             if waited - reminded >= _REMINDER_SECONDS:
-                reminded, described = waited, (one if self._is_online(one) else f"{one} (offline)" for one in waiting)
+                reminded, described = waited, (one if self.is_online(one) else f"{one} (offline)" for one in waiting)
                 log.info(f"Waiting for {a_few(described)}")
             news = self._exchange({node: pack(messages[site]) for node, site in due.items()}, seconds - waited)
             sent |= {message: due[node] for message, node in news.sent.items() if node in due}
@@ -67,12 +74,14 @@ class Sites:
                     if content or errors[site] >= _MOST_ERRORS:
                         waiting.remove(site)
                         _take(answers, site, content, check)
+                        if keep and site in answers.usable:
+                            keep(site, answers.usable[site])
             # One that went away is asked again if it comes back.
             working = {site: node for site, node in working.items() if node in self._online & {self._nodes[site]}}
             time.sleep(_POLL_SECONDS if waiting else 0)
         return answers
 
-    def _is_online(self, site: str) -> bool:
+    def is_online(self, site: str) -> bool:
         return self._nodes.get(site) in self._online
 
     def _exchange(self, outgoing: dict[int, bytes], seconds: float) -> News:
@@ -81,16 +90,20 @@ class Sites:
         news = self._link.exchange(outgoing | greetings, min(seconds, _LONGEST_LIFE))
         self._online = news.online
         self._greeted |= {node: message for message, node in news.sent.items() if node in strangers}
-        for node, message in self._greeted.items():
-            if message in news.replies:
+        for node, message in list(self._greeted.items()):
+            if news.replies.get(message):
                 self._meet(node, news.replies[message])
+            elif message in news.replies:
+                del self._greeted[node]  # to be asked again
         return news
 
     def _meet(self, node: int, content: bytes) -> None:
-        name = None
+        name = ""
         with suppress(ValueError):
-            name = unpack(content).values.get("site")
+            name = str(unpack(content).values.get("site"))
         if name in self._names:
+            if self.is_online(name):
+                log.warning(f"Another machine has joined as {name}, and takes the first one's place.")
             self._nodes[name] = node
         else:
             log.warning(f"A site called {a_few([name])} connected, and is ignored; --sites has {a_few(self._names)}.")

@@ -46,6 +46,13 @@ def test_the_seed_does_not_fix_the_noise(train, tmp_path):
     assert any(f"ε = {epsilon(2, 3, 1e-5):.2f}" in note for note in first["notes"])
 
 
+def test_rows_add_up(train):
+    notes = train("run", "TRAINER.ROWS", "PromptFL,FedTPG", "FED.DP_CLIP", 0.1, "FED.DP_NOISE", 2, trainer="PromptFL")[
+        "notes"
+    ]
+    assert f"Together they have ε = {epsilon(2, 6, 1e-5):.2f}." in notes
+
+
 def test_clipping_alone_claims_no_privacy_and_noise_needs_clipping(train, refusal):
     results = train("clipped", "FED.DP_CLIP", 0.1, trainer="PromptFL")
     assert results["epsilon"] == {}

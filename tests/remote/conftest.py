@@ -29,16 +29,16 @@ class Network:
         self.sites, self.offline, self.replies = {}, set(), []
         self.tamper = lambda site, asked, reply: reply  # which may give bytes, or None for silence
 
-    def start(self, name, **own):
+    def start(self, name, afresh=False, **own):
         values = own_values({"OUTPUT_DIR": self.folder / name, **own}, str(self.data / name))
-        self.sites[name] = Site(name, values, self.folder / name, Log(), self._stack)
+        self.sites[name] = Site(name, values, self.folder / name, Log(), self._stack, afresh)
 
     def run(self, *keys, trainer="PromptFL", deadline=60, quorum=0.5, classes=()):
         for name in set(SITES) - set(self.sites):
             self.start(name)
         chosen = {"TRAINER.NAME": trainer, "MODEL.BACKBONE.NAME": self.backbone, "OUTPUT_DIR": self.folder / "server"}
         cfg = server_config(chosen | pairs([*SMALL, "FED.ROUNDS", "3", *map(str, keys)]), "")
-        return ServerRun(cfg, SITES, classes, Patience(deadline, quorum)).run(self._connect)
+        return ServerRun(cfg, chosen, SITES, classes, Patience(deadline, quorum)).run(self._connect)
 
     def exchange(self, outgoing, seconds):
         sent, replies = {}, {}

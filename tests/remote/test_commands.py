@@ -65,6 +65,8 @@ def test_bad_keys_are_refused_and_nothing_is_written(keys, refusal, words, cause
         ("--keys KEYS --trainer CoOp", "all images in one place"),
         ("--keys KEYS --trainer FedOTP TTA.METHODS TPT", "no single prompt"),
         ("--keys KEYS --trainer pFedMoAP FED.DP_CLIP 1", "a server of its own"),
+        ("--keys KEYS DATASET.CLASS_NAMES words.csv", "set it there"),
+        ("--keys KEYS FED.DP_CLIP 1 FED.DP_NOISE 1 FED.VALIDATE_EVERY 1", "would not cover validation"),
         ("--keys KEYS", "cannot listen on 127.0.0.1"),
     ],
 )

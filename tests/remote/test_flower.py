@@ -1,6 +1,8 @@
 """A real SuperLink and real SuperNodes on loopback."""
 
+import os
 import ssl
+from pathlib import Path
 
 import httpx
 import psutil
@@ -111,17 +113,19 @@ def test_flower_lets_in_only_registered_sites_and_only_to_the_fleet_routes(machi
             assert client.post(f"https://127.0.0.1:{own_port}/v1/{path}").status_code != 404
             assert client.post(f"https://127.0.0.1:{machines.port}/v1/{path}").status_code == 404
 
+    (home,) = {process.environ().get("FLWR_HOME") for process in server.processes()} - {os.environ.get("FLWR_HOME")}
     server.process.kill()
     until(lambda: not server.processes(), "Flower to end with the server")
+    assert not Path(home).exists()
 
 
 def test_flower_without_keys_needs_only_names(machines, backbone, tmp_path):
     keys = "--trainer", "ZeroshotCLIP"
-    server = machines.server(*keys, "--insecure", "--sites", "south,north", secure=False)
-    for command in (server, machines.site("north", secure=False), machines.site("south", secure=False)):
+    server = machines.server(*keys, "--insecure", "--sites", "south", secure=False)
+    for command in (server, machines.site("south", secure=False)):
         command.ends()
-    expected = simulate(machines.data, backbone, tmp_path / "simulation", *keys)
-    assert results_of(tmp_path / "server")["methods"] == expected["methods"]
+    expected = simulate(machines.data / "south", backbone, tmp_path / "simulation", *keys)["methods"]["ZeroshotCLIP"]
+    assert results_of(tmp_path / "server")["methods"] == {"ZeroshotCLIP": {"south": expected["accuracy"]}}
 
 
 @pytest.mark.sigkill

@@ -112,6 +112,50 @@ def test_without_a_quorum_the_run_stops_and_loses_nothing(network):
     assert_as_simulated(network, "pFedMoAP")
 
 
+def test_another_site_is_drawn_for_one_that_is_dead(network):
+    def tamper(site, asked, reply):
+        network.offline |= {"east", "north"} if (site, asked["verb"]) == ("south", "prepare") else set()
+        network.offline -= {"east", "north"} if round_of(asked) == 6 else set()
+        return reply
+
+    network.tamper = tamper
+    assert attendance(network.run("FED.FRACTION", 0.34, "FED.ROUNDS", 6, deadline=5)) == [1] * 6
+
+
+def test_scores_that_arrived_survive_a_missed_quorum(network):
+    network.tamper = lambda site, asked, reply: b"noise" if (site, asked["verb"]) == ("south", "finish") else reply
+    with pytest.raises(UserError, match="scoring needs 3"):
+        network.run(quorum=1)
+    network.tamper, network.offline = lambda site, asked, reply: reply, {"east", "north"}
+    assert network.run(quorum=1, deadline=2)["absent"] == []
+
+
+@pytest.mark.parametrize(("afresh", "expected"), [(False, [3, 2, 2]), (True, [3, 3, 3])])
+def test_a_site_that_lost_its_folder_rejoins_only_when_told_to(network, afresh, expected):
+    def tamper(site, asked, reply):
+        if (site, round_of(asked)) == ("east", 1):
+            (network.folder / "east").rename(network.folder / "lost")
+            network.start("east", afresh)
+        return reply
+
+    network.tamper = tamper
+    assert attendance(network.run()) == expected
+    assert ("or --afresh" in str(network.sites["east"].ending)) != afresh
+
+
+def test_a_site_whose_images_changed_before_round_one_is_asked_again(network):
+    def tamper(site, asked, reply):
+        if (site, asked["verb"]) == ("east", "describe") and not (network.data / "east/apple").exists():
+            write_images(network.data / "east", ["apple"])
+            network.start("east")
+        return reply
+
+    network.tamper = tamper
+    with pytest.raises(UserError, match=r"the start needs 3 of the sites \(east: .* other images"):
+        network.run()
+    assert network.run()["training_images"]["0"] == 30
+
+
 def test_a_site_that_missed_the_end_gets_its_folder_later(network):
     def tamper(site, asked, reply):
         network.offline |= {"south"} if round_of(asked) == 3 else set()
