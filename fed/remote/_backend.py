@@ -50,10 +50,11 @@ class Clients:
         """By client. Those who give no usable answer are left out, and fewer than `needed` end the run."""
         clients, deadline = {self.records[client]["site"]: client for client in messages}, self.patience.deadline
         addressed = {site: self._addressed(verb, client, messages[client]) for site, client in clients.items()}
-        waits = (_DEADLINES_OF_A_LONG_STEP * deadline, min(deadline, _GRACE_SECONDS)) if is_long else (deadline, 0)
-        answers = self.sites.ask(
-            addressed, check, needed, *waits, keep and (lambda site, reply: keep(clients[site], reply))
-        )
+        seconds, grace = deadline, 0.0
+        if is_long:
+            seconds, grace = _DEADLINES_OF_A_LONG_STEP * deadline, min(deadline, _GRACE_SECONDS)
+        by_site = keep and (lambda site, reply: keep(clients[site], reply))
+        answers = self.sites.ask(addressed, check, needed, seconds, grace, by_site)
         require(answers, needed, step)
         for site, reason in answers.reasons().items():
             log.warning(f"{site} is left out of {step}: {reason}.")

@@ -33,9 +33,8 @@ class Blend(CalibratedAdapter):
         q = log_q.exp()
         rho = (len(shares) * q @ shares).double().clamp(min=1e-30).cpu()
         share, r = _running_share(rho, options.MEMORY) if options.ONLINE else _settled_share(rho)
-        if_usual = ((log_l if options.USUAL_PROMPT == "local" else log_q) + options.PRIOR_POWER * shares.log()).softmax(
-            1
-        )
+        log_usual = log_l if options.USUAL_PROMPT == "local" else log_q
+        if_usual = (log_usual + options.PRIOR_POWER * shares.log()).softmax(1)
         return q.lerp(if_usual, r.to(q)[:, None]), {"unusual_share": 1 - share}
 
     def _caution(self, model: Deployed, stream: Stream) -> Tensor:
