@@ -1,8 +1,11 @@
+import gc
 import os
+from functools import cache
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before huggingface_hub is imported: no test may reach a hub
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and torch's threads spin on a busy core
 
+import open_clip
 import pytest
 from hypothesis import settings
 
@@ -10,6 +13,10 @@ import support
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
+
+# Parsing the vocabulary anew, and the collector's walks over torch's modules, would be much of each small run.
+open_clip.factory.SimpleTokenizer = cache(open_clip.factory.SimpleTokenizer)
+gc.freeze()
 
 
 @pytest.fixture(autouse=True)
