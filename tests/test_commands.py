@@ -27,6 +27,7 @@ def script(name, *arguments, cwd, **environment):
     return subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True)
 
 
+@pytest.mark.processes
 def test_both_scripts_run_the_demo_from_any_folder(tmp_path):
     (tmp_path / "my runs").mkdir()
     for name, keys in (("cote.sh", ["FED.ROUNDS", 3, "TTA.COTE.LOW_LR", 0]), ("fedcsap.sh", ["FED.ROUNDS", 2])):

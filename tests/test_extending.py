@@ -79,6 +79,7 @@ def test_what_cannot_be_imported_is_named(tmp_path, refusal):
     assert re.search("of broken_lab, failed .*absent_library", refusal(main, ["list"]))
 
 
+@pytest.mark.processes
 def test_one_import_runs_the_contract_which_the_examples_pass_and_a_faulty_class_fails(tmp_path):
     faulty = """
 from fed import ADAPTER_REGISTRY, Adapter

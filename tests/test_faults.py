@@ -17,6 +17,7 @@ KEYS += ["TRAINER.ROWS", "COTE"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has imported torch")
+@pytest.mark.processes
 def test_a_run_killed_twenty_times_across_its_stages_ends_as_an_unbroken_one(backbone, tmp_path, monkeypatch):
     images = support.write_images(tmp_path / "images", each=6)
     command = support.arguments(images, backbone, tmp_path / "unused", *KEYS)

@@ -236,6 +236,7 @@ def test_runs_side_by_side_wait_for_the_stage_that_they_share(benchmark, monkeyp
     assert work == {"round": 2 * 2 * 3, "fine-tuning": 3}
 
 
+@pytest.mark.processes
 def test_each_gpu_gets_a_process_of_its_own(benchmark, monkeypatch, tmp_path, capsys):
     devices, popen = [], _workers.subprocess.Popen
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
@@ -252,6 +253,7 @@ def test_each_gpu_gets_a_process_of_its_own(benchmark, monkeypatch, tmp_path, ca
     assert cells(tmp_path / "out/grid.json")["ZeroshotCLIP"]["results"][0]["num_clients"] == 3
 
 
+@pytest.mark.processes
 def test_submitit_runs_a_grid(benchmark, tmp_path, monkeypatch):
     monkeypatch.setattr(Client, "fit", lambda *_: pytest.fail("trained in this process"))
     found = benchmark(["PromptFL"], "--slurm", "cluster=local,gpus_per_node=0,timeout_min=5")
