@@ -73,7 +73,8 @@ def _histograms(table: Table) -> Iterator[Picture]:
     grid = np.full((len(counts), len(names)), np.nan)
     for row, (client, by_label) in zip(grid, counts.items(), strict=True):
         row[[starts[own_lists[client]] + int(label) for label in by_label]] = list(by_label.values())
-    figure, (axes,) = _figure(min(8, 2.2 + 0.14 * len(counts)))
+    for_names = 0.07 * max(len(_short(name)) for name in names)  # inches, since they stand upright
+    figure, (axes,) = _figure(min(7, 1.6 + 0.14 * len(counts)) + for_names)
     shown = axes.imshow(grid, aspect="auto", interpolation="none", cmap="viridis_r", vmin=0)
     figure.colorbar(shown, label="Training images", ticks=MaxNLocator(integer=True))
     _name_ticks(axes.xaxis, names, rotation=90, fontsize=6 if len(names) > 40 else 9)

@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
+from matplotlib.figure import Figure
 
 import support
 from fed._cli import main
@@ -132,6 +133,16 @@ def test_the_page_holds_its_pictures_and_names_stay_text(runs, report, tmp_path)
     assert {"<script>", "$x^$ & 猫"} <= histogram
     assert {"ψ", "global route"} <= routes
     assert {"Training loss", "Validation accuracy (%)", "PromptFL"} <= rounds
+
+
+def test_long_class_names_leave_the_histograms_their_height(runs, report, monkeypatch):
+    for file in runs.glob("*/run.json"):
+        edit(file, lambda record: record["class_lists"][0]["names"].append("Herbaceous Vegetation Land"))
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda one, *given, **rest: figures.append(one) or save(one, *given, **rest))
+    report(runs, "--format", "html")
+    (histograms,) = (axes for figure in figures for axes in figure.axes if axes.images)
+    assert histograms.get_position().height * histograms.figure.get_figheight() > 1.4
 
 
 def as_the_papers(run, settings=(), **changes):
