@@ -1,6 +1,5 @@
 import gc
 import os
-from functools import cache
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # before huggingface_hub is imported: no test may reach a hub
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and torch's threads spin on a busy core
@@ -10,12 +9,13 @@ import pytest
 from hypothesis import settings
 
 import support
+from fed.testing import _tiny
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
 
 # Parsing the vocabulary anew, and the collector's walks over torch's modules, would be much of each small run.
-open_clip.factory.SimpleTokenizer = cache(open_clip.factory.SimpleTokenizer)
+open_clip.factory.SimpleTokenizer = _tiny.tokenizer
 gc.freeze()
 
 
