@@ -1,0 +1,114 @@
+"""Small runs of every method, whose losses and scores are stored to prove that a refactor moves no result.
+
+`python tests/pinned.py` stores the runs that have no file yet. It never rewrites one.
+"""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from fed._cli import main
+from support import CLASSES, ROOT, write_backbone
+
+FOLDER = ROOT / "tests/fixtures/pinned"
+
+# What each run changes in settings.yaml, which spells out every key so that no default or preset reaches a result.
+RUNS = {
+    "adapters": {
+        "PROTOCOL": "BRFL",
+        "TRAINER.NAME": "COTE",
+        "TRAINER.ROWS": "ZeroshotCLIP,COTE",
+        "FED.FINETUNE_EPOCHS": 2,
+        "TTA.METHODS": "PL,TENT,TPT,COTE,TDA,ZERO,StatA,LocalPrior,MeanOfPrompts,PriorEM,BTFL,Blend",
+    },
+    "federated": {
+        "PROTOCOL": "base2new",
+        "TRAINER.NAME": "FedCSAP",
+        "TRAINER.ROWS": "CoOp,FedCoOp,FedKgCoOp,FedCoCoOp,FedMaPLe,FedTPG,FedCSAP",
+        "FED.WEIGHTS": "equal",
+    },
+    "personalised": {
+        "TRAINER.NAME": "FedOTP",
+        "TRAINER.ROWS": "PromptFL,FedOTP,pFedMoAP",
+        "FED.PARTITION": "dirichlet",
+        "FED.FRACTION": 0.67,
+        "FED.PROX_MU": 0.5,
+        "FED.VALIDATE_EVERY": 2,
+        "FED.FINETUNE_EPOCHS": 1,
+    },
+    "centralised": {
+        "PROTOCOL": "coop_base2new",
+        "TRAINER.NAME": "CoOp",
+        "TRAINER.ROWS": "CoOp,KgCoOp,CoCoOp,MaPLe",
+        "DATASET.NUM_SHOTS": 4,
+        "INPUT.TRANSFORMS": "random_resized_crop,random_flip,normalize",
+        "OPTIM.WARMUP_EPOCH": 1,
+    },
+    "clipped_and_mixed": {
+        "PROTOCOL": "BRFL",
+        "BRFL.STREAMS": "mixtures",
+        "TRAINER.NAME": "PromptFL",
+        "OPTIM.NAME": "adam",
+        "FED.DP_CLIP": 0.2,
+        "FED.FINETUNE_EPOCHS": 1,
+        "TTA.METHODS": "Blend",
+        "TTA.BLEND.ONLINE": True,
+        "TTA.STREAM_LENGTH": 8,
+    },
+}
+
+
+def _fixed_weight(name, like):
+    """At about the scale of a new layer, so that features differ by image and by class."""
+    if name == "logit_scale" or ("ln_" in name and name.endswith("weight")):
+        return torch.full_like(like, 3 if name == "logit_scale" else 1)
+    numbers = torch.arange(like.numel()) + zlib.crc32(name.encode()) % 1000
+    is_matrix = like.ndim > 1 and "embedding" not in name
+    reach = 1.5 / like[0].numel() ** 0.5 if is_matrix else 0.5 if "token" in name else 1 / 32
+    return ((numbers * numbers * 7919 % 100_003 - 50_000).double() / 50_000 * reach).float().view(like.shape)
+
+
+def write_inputs(folder):
+    """Whole-number arithmetic and an uncompressed format give the same bytes under every library."""
+    file = write_backbone(folder / "tiny") / "open_clip_model.safetensors"
+    save_file({name: _fixed_weight(name, like) for name, like in load_file(file).items()}, file)
+    places = np.arange(16 * 16 * 3).reshape(16, 16, 3)
+    for label, name in enumerate((*CLASSES, "tulip", "wolf")):
+        (folder / "things" / name).mkdir(parents=True)
+        colour = 150 * np.array([label & 1, label >> 1 & 1, label >> 2])
+        for number in range(20):
+            noise = (places + 31 * number + 7 * label) ** 2 * 7919 % 1021 % 50 + number * np.array([7, 11, 17]) % 56
+            Image.fromarray((colour + noise).astype(np.uint8)).save(folder / "things" / name / f"{number}.ppm")
+    return folder
+
+
+def run(name, inputs, output):
+    """What a refactor must keep. The names of folders and cache entries are part of that."""
+    places = [f"--dataset={inputs / 'things'}", f"--backbone={inputs / 'tiny'}", f"--output-dir={output}/{{settings}}"]
+    keys = [str(word) for pair in RUNS[name].items() for word in pair]
+    main(["train", f"--config-file={FOLDER / 'settings.yaml'}", *places, *keys])
+    (folder,) = output.iterdir()
+    results, record = (json.loads((folder / file).read_text()) for file in ("results.json", "run.json"))
+    kept = {part: results[part] for part in ("methods", "rounds", "clients", "held_out", "images_encoded")}
+    hashes = {part: record["settings"][part] for part in ("images", "test images", "backbone")}
+    return kept | {"folder": folder.name, "hashes": hashes}
+
+
+def stored(name):
+    return json.loads((FOLDER / f"{name}.json").read_text())
+
+
+if __name__ == "__main__":
+    for name in RUNS:
+        if not (FOLDER / f"{name}.json").exists():
+            with TemporaryDirectory() as scratch:
+                os.environ["FEDPROMPT_CACHE"] = f"{scratch}/cache"
+                found = run(name, write_inputs(Path(scratch)), Path(scratch, "runs"))
+            (FOLDER / f"{name}.json").write_text(json.dumps(found, indent=1) + "\n")
