@@ -8,28 +8,27 @@ from torchvision.datasets.utils import check_integrity
 from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY, Datum, UserError
-from fed.data._dataset import StoredDataset, data_root
-
-from ._download import Source, download
+from fed.data.dataset import StoredDataset, data_root
+from fed.datasets.reading.download import Source, download
 
 __all__ = ["CIFAR10", "CIFAR100"]
 
 
 class _CIFAR(StoredDataset):
     _source: ClassVar[Any]
-    _replaces_dassl = True  # Dassl's are semi-supervised sets with no class names
+    replaces_dassl = True  # Dassl's are semi-supervised sets with no class names
 
     def __init__(self, cfg: CfgNode) -> None:
         root = data_root(cfg)
-        self._download(root)
+        self.download_to(root)
         try:
             train, test = (self._source(root, train=train) for train in (True, False))
         except RuntimeError as error:
-            raise UserError(self._status(root)[1]) from error
+            raise UserError(self.status(root)[1]) from error
         super().__init__(_items(train, "train"), test=_items(test, "test"))
 
     @classmethod
-    def _status(cls, root: Path) -> tuple[str, str]:
+    def status(cls, root: Path) -> tuple[str, str]:
         source = cls._source
         home = root / source.base_folder
         if not home.exists():
@@ -40,7 +39,7 @@ class _CIFAR(StoredDataset):
         return "ready", ""
 
     @classmethod
-    def _download(cls, root: Path) -> str:
+    def download_to(cls, root: Path) -> str:
         source = cls._source
         download([Source(source.url, (source.base_folder,), source.filename, source.tgz_md5)], root)
         return ""

@@ -3,11 +3,10 @@
 from typing import ClassVar
 
 from fed import DATASET_REGISTRY
-
-from . import _raw
-from ._download import Source, drive
-from ._record import Record, SplitFileRecord
-from ._splits import Splits, check_images, seeded_split, seeded_val
+from fed.datasets.reading import annotations
+from fed.datasets.reading.download import Source, drive
+from fed.datasets.reading.record import Record, SplitFileRecord
+from fed.datasets.reading.splits import Splits, check_images, seeded_split, seeded_val
 
 __all__ = [
     "SUN397",
@@ -32,8 +31,8 @@ class _ClassFolders(SplitFileRecord):
     renamed: ClassVar[dict[str, str]] = {}
     skipped: ClassVar[tuple[str, ...]] = ()
 
-    def _read_raw(self) -> Splits:
-        return seeded_split(_raw.class_folders(self._images, self.renamed, self.skipped))
+    def read_raw(self) -> Splits:
+        return seeded_split(annotations.class_folders(self.images, self.renamed, self.skipped))
 
 
 @DATASET_REGISTRY.register()
@@ -137,8 +136,8 @@ class OxfordFlowers(SplitFileRecord):
         ),
     )
 
-    def _read_raw(self) -> Splits:
-        return seeded_split(_raw.flowers(self._home, self._images))
+    def read_raw(self) -> Splits:
+        return seeded_split(annotations.flowers(self.home, self.images))
 
 
 @DATASET_REGISTRY.register()
@@ -153,9 +152,11 @@ class OxfordPets(SplitFileRecord):
         Source(f"{_VGG}/pets/data/images.tar.gz", (image_dir,), "images.tar.gz", "5c4f3ee8e5d25df40f4fd59a7f44e54c"),
     )
 
-    def _read_raw(self) -> Splits:
-        lists = self._home / "annotations"
-        return seeded_val(_raw.pets(lists / "trainval.txt", self._images), _raw.pets(lists / "test.txt", self._images))
+    def read_raw(self) -> Splits:
+        lists = self.home / "annotations"
+        return seeded_val(
+            annotations.pets(lists / "trainval.txt", self.images), annotations.pets(lists / "test.txt", self.images)
+        )
 
 
 @DATASET_REGISTRY.register()
@@ -170,11 +171,11 @@ class StanfordCars(SplitFileRecord):
         Source("a mirror of https://ai.stanford.edu/~jkrause/car196/ (reported dead)", ("cars_train/", "cars_test/")),
     )
 
-    def _read_raw(self) -> Splits:
-        home, meta = self._home, self._home / "devkit/cars_meta.mat"
+    def read_raw(self) -> Splits:
+        home, meta = self.home, self.home / "devkit/cars_meta.mat"
         return seeded_val(
-            _raw.cars(home / "devkit/cars_train_annos.mat", home / "cars_train", meta),
-            _raw.cars(home / "cars_test_annos_withlabels.mat", home / "cars_test", meta),
+            annotations.cars(home / "devkit/cars_train_annos.mat", home / "cars_train", meta),
+            annotations.cars(home / "cars_test_annos_withlabels.mat", home / "cars_test", meta),
         )
 
 
@@ -192,11 +193,11 @@ class SUN397(SplitFileRecord):
         ),
     )
 
-    def _read_raw(self) -> Splits:
-        classes = self._home / "ClassName.txt"
+    def read_raw(self) -> Splits:
+        classes = self.home / "ClassName.txt"
         return seeded_val(
-            _raw.scenes(self._home / "Training_01.txt", self._images, classes),
-            _raw.scenes(self._home / "Testing_01.txt", self._images, classes),
+            annotations.scenes(self.home / "Training_01.txt", self.images, classes),
+            annotations.scenes(self.home / "Testing_01.txt", self.images, classes),
         )
 
 
@@ -212,11 +213,11 @@ class UCF101(SplitFileRecord):
         Source(drive("10Jqome3vtUA2keJkNanAiFpgbyC9Hc2O"), (image_dir,), "UCF-101-midframes.zip"),
     )
 
-    def _read_raw(self) -> Splits:
-        lists = self._home / "ucfTrainTestlist"
+    def read_raw(self) -> Splits:
+        lists = self.home / "ucfTrainTestlist"
         return seeded_val(
-            _raw.actions(lists / "trainlist01.txt", self._images, lists / "classInd.txt"),
-            _raw.actions(lists / "testlist01.txt", self._images, lists / "classInd.txt"),
+            annotations.actions(lists / "trainlist01.txt", self.images, lists / "classInd.txt"),
+            annotations.actions(lists / "testlist01.txt", self.images, lists / "classInd.txt"),
         )
 
 
@@ -237,9 +238,9 @@ class FGVCAircraft(Record):
         ),
     )
 
-    def _read(self) -> Splits:
+    def read(self) -> Splits:
         splits = {}
         for split, name in self.lists.items():
-            splits[split] = _raw.aircraft(self._home / name, self._images, self._home / "variants.txt")
-            check_images({split: splits[split]}, self._home / name)
+            splits[split] = annotations.aircraft(self.home / name, self.images, self.home / "variants.txt")
+            check_images({split: splits[split]}, self.home / name)
         return splits

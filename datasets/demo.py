@@ -5,7 +5,7 @@ from pathlib import Path
 from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY
-from fed._storage import build_folder, cache_root
+from fed.utils.storage import build_folder, cache_root
 
 from .image_folder import ImageFolder
 
@@ -25,7 +25,7 @@ class Demo(ImageFolder):
     }
 
     def __init__(self, cfg: CfgNode) -> None:
-        self._read(build_folder(_home() / "demo", _write_images))
+        self.read(build_folder(_home() / "demo", _write_images))
         benchmark = "fedcsap.sh all" if cfg.PROTOCOL == "base2new" else "cote.sh cifar100"
         self.note = (
             "This is a demonstration on painted digits, and says nothing about CLIP's accuracy. "
@@ -43,12 +43,12 @@ def _home() -> Path:
 
 # These import late because scikit-learn takes seconds to load, which every other command would pay for.
 def _write_images(folder: Path) -> None:
-    from ._digits import write_images
+    from fed.datasets.demo_parts.digits import write_images
 
     write_images(folder)
 
 
 def _write_backbone(folder: Path) -> None:
-    from ._tiny_clip import write_backbone
+    from fed.datasets.demo_parts.tiny_clip import write_backbone
 
     write_backbone(folder)

@@ -9,14 +9,13 @@ from tabulate import tabulate
 from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY, DatasetBase, Datum, UserError
-from fed._limits import check_classes, check_clients
-from fed._text import a_few, printable
-from fed.data._class_names import name_classes, spelling_aside
-from fed.data._images import read_pictures
-
-from ._layouts import Entry, read_folder
-from ._splits import Splits, seeded_split
-from ._tables import TABLE_SUFFIXES, read_class_names, read_image_table
+from fed.data.class_names import name_classes, spelling_aside
+from fed.data.images import read_pictures
+from fed.datasets.reading.layouts import Entry, read_folder
+from fed.datasets.reading.splits import Splits, seeded_split
+from fed.datasets.reading.tables import TABLE_SUFFIXES, read_class_names, read_image_table
+from fed.utils.limits import check_classes, check_clients
+from fed.utils.text import a_few, printable
 
 __all__ = ["ImageFolder"]
 
@@ -34,10 +33,10 @@ class ImageFolder(DatasetBase):
         if not keys.ROOT:
             raise UserError("ImageFolder needs a folder or a CSV file; pass its path as --dataset")
         layout = keys.LAYOUT or ("sites" if cfg.FED.PARTITION == "domain" else "")
-        self._read(Path(keys.ROOT).expanduser(), layout, keys.CLASS_NAMES, keys.SKIP_UNREADABLE)
+        self.read(Path(keys.ROOT).expanduser(), layout, keys.CLASS_NAMES, keys.SKIP_UNREADABLE)
         log.info(self._understood())
 
-    def _read(self, root: Path, layout: str = "", class_names: str = "", skip: bool = False) -> None:
+    def read(self, root: Path, layout: str = "", class_names: str = "", skip: bool = False) -> None:
         self.title = root.resolve().name if root.is_dir() else root.stem
         entries = _with_sites_spelt_alike(_entries(root, layout))
         check_classes(len({entry.label for entry in entries}), root)
@@ -55,9 +54,9 @@ class ImageFolder(DatasetBase):
         by_site: dict[str, Splits] = defaultdict(lambda: {"train": [], "val": [], "test": []})
         for entry in sorted(identities, key=lambda entry: (entry.site, numbers[entry.label])):
             label = numbers[entry.label]
-            item = Datum(str(entry.path), label, classname=self._names[label], _identity=identities[entry])
+            item = Datum(str(entry.path), label, classname=self._names[label], identity=identities[entry])
             by_site[entry.site][entry.split or "train"].append(item)
-        self._domains = list(by_site) if len(by_site) > 1 else ()
+        self.site_names = list(by_site) if len(by_site) > 1 else ()
         super().__init__()
         for number, splits in enumerate(by_site.values()):
             self._add({split: [replace(item, domain=number) for item in items] for split, items in splits.items()})
@@ -79,9 +78,9 @@ class ImageFolder(DatasetBase):
         held = Counter(domain for domain, _ in {(item.domain, item.label) for item in items})
         rows = [
             [printable(site), held[number], *(size[number] for size in sizes)]
-            for number, site in enumerate(self._domains or ["all"])
+            for number, site in enumerate(self.site_names or ["all"])
         ]
-        counts, at_sites = Counter(item.label for item in items), f" at {len(rows)} sites" if self._domains else ""
+        counts, at_sites = Counter(item.label for item in items), f" at {len(rows)} sites" if self.site_names else ""
         classes = a_few((f"{name} ({counts[label]})" for label, name in enumerate(self._names)), _CLASSES_SHOWN)
         return (
             f"{printable(self.title)} holds {len(items):,} images of {len(counts):,} classes{at_sites}.\n"

@@ -4,11 +4,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from fed import DATASET_REGISTRY, Datum, UserError
-
-from ._download import Source, drive
-from ._raw import class_images, subfolders, wordnet_names
-from ._record import Record
-from ._splits import Splits
+from fed.datasets.reading.annotations import class_images, subfolders, wordnet_names
+from fed.datasets.reading.download import Source, drive
+from fed.datasets.reading.record import Record
+from fed.datasets.reading.splits import Splits
 
 __all__ = ["ImageNet", "ImageNetA", "ImageNetR", "ImageNetSketch", "ImageNetV2"]
 
@@ -20,14 +19,14 @@ class _Family(Record):
     class_count: ClassVar[int] = 1000
 
     def _names(self) -> dict[str, str]:
-        return wordnet_names(self._home / "classnames.txt")
+        return wordnet_names(self.home / "classnames.txt")
 
-    def _classes(self, images: Path) -> dict[str, str]:
+    def class_folders(self, images: Path) -> dict[str, str]:
         """Each class's folder and name, in label order."""
         names, folders = self._names(), subfolders(images)
         if strangers := [folder for folder in folders if folder not in names]:
             raise UserError(
-                f"{images / strangers[0]} is no class in {self._home / 'classnames.txt'}; "
+                f"{images / strangers[0]} is no class in {self.home / 'classnames.txt'}; "
                 "move the folder away, or restore that file"
             )
         return {folder: names[folder] for folder in folders}
@@ -45,12 +44,12 @@ class ImageNet(_Family):
     title = "imagenet"
     folder, image_dir = "imagenet", "images"
     sources = (_CLASS_NAMES, Source("https://image-net.org (2012)", ("images/train/WNID/", "images/val/WNID/")))
-    _few_shot_val = False
+    draws_val_shots = False
 
-    def _read(self) -> Splits:
-        train, val = self._images / "train", self._images / "val"
-        classes = self._classes(train)
-        if unmatched := sorted(set(classes) ^ set(self._classes(val))):
+    def read(self) -> Splits:
+        train, val = self.images / "train", self.images / "val"
+        classes = self.class_folders(train)
+        if unmatched := sorted(set(classes) ^ set(self.class_folders(val))):
             raise UserError(
                 f"only one of {train} and {val} has the class folder {unmatched[0]}; "
                 "sort the images of both into one folder for each class"
@@ -60,10 +59,10 @@ class ImageNet(_Family):
 
 
 class _Variant(_Family):
-    _test_only = True
+    is_test_only = True
 
-    def _read(self) -> Splits:
-        test = self._items(self._images, self._classes(self._images))
+    def read(self) -> Splits:
+        test = self._items(self.images, self.class_folders(self.images))
         return {"train": test, "val": [], "test": test}
 
 
@@ -75,7 +74,7 @@ class ImageNetV2(_Variant):
     folder, image_dir = "imagenetv2", "imagenetv2-matched-frequency-format-val"
     sources = (_CLASS_NAMES, Source("https://github.com/modestyachts/ImageNetV2", (f"{image_dir}/0..999/",)))
 
-    def _classes(self, images: Path) -> dict[str, str]:
+    def class_folders(self, images: Path) -> dict[str, str]:
         return {str(label): name for label, name in enumerate(self._names().values())}
 
 

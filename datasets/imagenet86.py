@@ -10,11 +10,11 @@ import numpy as np
 from open_clip import IMAGENET_CLASSNAMES
 
 from fed import DATASET_REGISTRY, Datum, UserError
-from fed._progress import progress
+from fed.datasets.reading.download import Source
+from fed.datasets.reading.record import Record
+from fed.datasets.reading.splits import Splits
+from fed.utils.progress import progress
 
-from ._download import Source
-from ._record import Record
-from ._splits import Splits
 from .imagenet import ImageNet, ImageNetA, ImageNetR, ImageNetV2
 
 __all__ = ["ImageNet32", "ImageNet86"]
@@ -41,14 +41,14 @@ _SIDE = 32
 
 
 class _WithShifts(Record):
-    def _shifted_sets(self) -> dict[str, list[Datum]]:
+    def shifted_sets(self) -> dict[str, list[Datum]]:
         sources = {"a": (ImageNetA, _WORDNET_IDS), "v2": (ImageNetV2, _PLACES), "r": (ImageNetR, _WORDNET_IDS)}
         return {name: self._shifted(*source) for name, source in sources.items()}
 
     def _shifted(self, variant: type[Record], folders: tuple[str, ...]) -> list[Datum]:
-        dataset, labels = variant._at(self._home.parent), {folder: label for label, folder in enumerate(folders)}
+        dataset, labels = variant.at(self.home.parent), {folder: label for label, folder in enumerate(folders)}
         found = [(Path(item.impath).parent.name, item) for item in dataset.test]
-        _require_all(folders, {folder for folder, _ in found}, dataset._images)
+        _require_all(folders, {folder for folder, _ in found}, dataset.images)
         return [replace(item, label=labels[folder]) for folder, item in found if folder in labels]
 
 
@@ -58,12 +58,12 @@ class ImageNet86(_WithShifts, ImageNet):
 
     title, class_count = "imagenet86", len(_WORDNET_IDS)
 
-    def _classes(self, images: Path) -> dict[str, str]:
-        present = super()._classes(images)
+    def class_folders(self, images: Path) -> dict[str, str]:
+        present = super().class_folders(images)
         _require_all(_WORDNET_IDS, set(present), images)
         return {folder: present[folder] for folder in _WORDNET_IDS}
 
-    def _stored_shots(self, shots: int, seed: int) -> None:
+    def stored_shots(self, shots: int, seed: int) -> None:
         """CoOp's draws in this folder are of all 1,000 classes."""
 
 
@@ -77,10 +77,10 @@ class ImageNet32(_WithShifts):
     sources = (
         Source("https://image-net.org (downsampled, 32x32)", ("train_data_batch_1..10[.npz]", "val_data[.npz]")),
     )
-    _few_shot_val = False
+    draws_val_shots = False
     _training_files: ClassVar[int] = 10
 
-    def _read(self) -> Splits:
+    def read(self) -> Splits:
         names = [*(f"train_data_batch_{number + 1}" for number in range(self._training_files)), "val_data"]
         files = [self._find(name) for name in names]
         *batches, test = map(_items_in, progress("Reading ImageNet32", "file", files, delay=1))
@@ -89,9 +89,9 @@ class ImageNet32(_WithShifts):
     def _find(self, name: str) -> Path:
         """Unpacking may have put it one folder down."""
         patterns = (f"{folder}{name}{suffix}" for suffix in (".npz", "") for folder in ("", "*/"))
-        if file := next((found for pattern in patterns for found in self._home.glob(pattern)), None):
+        if file := next((found for pattern in patterns for found in self.home.glob(pattern)), None):
             return file
-        raise UserError(f"{self._home} holds no {name}; `fedprompt data download {self.title}` says where it is")
+        raise UserError(f"{self.home} holds no {name}; `fedprompt data download {self.title}` says where it is")
 
 
 class _ArrayUnpickler(pickle.Unpickler):

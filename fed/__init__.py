@@ -9,16 +9,16 @@ from pathlib import Path as _Path
 if not (_Path(__file__).parent / "trainers").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))
 
-from fed._errors import UserError
-from fed._options import Option
-from fed._registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
-from fed.clip._backbone import Backbone
-from fed.clip._batch import Batch
-from fed.clip._text import Prompt
-from fed.data._dataset import DatasetBase, Datum
-from fed.deploy._predictor import Prediction, Predictions, Predictor
-from fed.federation._trainer import Classes, Trainer
-from fed.testtime._adapter import Adapter, Deployed, Stream
+from fed.clip.backbone import Backbone
+from fed.clip.batch import Batch
+from fed.clip.text import Prompt
+from fed.data.dataset import DatasetBase, Datum
+from fed.federation.trainer import Classes, Trainer
+from fed.predict.predictor import Prediction, Predictions, Predictor
+from fed.settings.options import Option
+from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
+from fed.testtime.adapter import Adapter, Deployed, Stream
+from fed.utils.errors import UserError
 
 __all__ = [
     "ADAPTER_REGISTRY",

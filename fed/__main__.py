@@ -1,4 +1,4 @@
-from fed._cli import main
+from fed.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -9,13 +9,13 @@ import pytest
 from hypothesis import settings
 
 import support
-from fed.testing import _tiny
+from fed.testing import tiny
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
 
 # Parsing the vocabulary anew, and the collector's walks over torch's modules, would be much of each small run.
-open_clip.factory.SimpleTokenizer = _tiny.tokenizer
+open_clip.factory.SimpleTokenizer = tiny.tokenizer
 gc.freeze()
 
 

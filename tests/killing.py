@@ -10,8 +10,8 @@ import sys
 from collections import Counter
 from contextlib import contextmanager, redirect_stdout
 
-from fed._cli import main
-from fed._experiment import Experiment
+from fed.cli.main import main
+from fed.runs.run import Experiment
 
 KILLS_IN_A_STAGE = 4
 

@@ -11,9 +11,9 @@ from uuid import uuid4
 import psutil
 import torch
 
-from fed._cli import main
-from fed._storage import read_tensors
-from fed.remote._processes import free_port
+from fed.cli.main import main
+from fed.remote.processes import free_port
+from fed.utils.storage import read_tensors
 from support import CLASSES, ROOT, stored_tensors, write_images
 
 SMALL = "SEED 1 OPTIM.LR 0.01 TTA.VIEWS 4 DATALOADER.TRAIN_X.BATCH_SIZE 8 TRAINER.PFEDMOAP.GATE_HEADS 2".split()  # noqa: SIM905

@@ -12,17 +12,17 @@ from tempfile import TemporaryDirectory
 from tabulate import tabulate
 
 from fed import TRAINER_REGISTRY
-from fed._config import resolve
-from fed._yaml import node
-from fed.bench._workloads import Setting
-from fed.federation._messages import Message
-from fed.federation._model import Model
-from fed.remote._credentials import ServerKeys, SiteKey
-from fed.remote._link import CONNECTION, submit, superlink
-from fed.remote._node import Node
-from fed.remote._processes import LOOPBACK, flower_for
-from fed.remote._proxy import listening
-from fed.remote._wire import pack
+from fed.federation.messages import Message
+from fed.federation.trainer_pool import TrainerPool
+from fed.remote.credentials import ServerKeys, SiteKey
+from fed.remote.link import CONNECTION, submit, superlink
+from fed.remote.node import Node
+from fed.remote.processes import LOOPBACK, flower_for
+from fed.remote.proxy import listening
+from fed.remote.wire import pack
+from fed.settings.config import resolve
+from fed.settings.values import node
+from fed.speed.workloads import Setting
 from machines import Machines, results_of, until
 from support import CLASSES, write_backbone
 
@@ -88,7 +88,7 @@ def bytes_of_a_round():
     for name in TRAINER_REGISTRY.registered_names():
         if (kind := TRAINER_REGISTRY.get(name)).mode == "federated" and not kind.trains_as:
             cfg = resolve({"TRAINER.NAME": name, "DATASET.NAME": "ImageFolder"})
-            model = Model(kind(clip, node(cfg, kind._node()), CLASSES), "federated")
+            model = TrainerPool(kind(clip, node(cfg, kind.config_node()), CLASSES), "federated")
             server, upload = model.server(True, 1), Message(model.initial_shared, {"examples": 1})
             server.merge({"0": upload})
             yield name, len(pack(Message(upload.tensors))), len(pack(Message(server.send("0"))))

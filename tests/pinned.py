@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
-from fed._cli import main
+from fed.cli.main import main
 from support import CLASSES, ROOT, write_backbone
 
 FOLDER = ROOT / "tests/fixtures/pinned"

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fed._config import resolve
-from fed._datasets import load_dataset
-from fed.testing._tiny import (  # noqa: F401
+from fed.data.loading import load_dataset
+from fed.settings.config import resolve
+from fed.testing.tiny import (  # noqa: F401
     CLASSES,
     TINY,
     arguments,
@@ -38,13 +38,13 @@ def load_own(path, **keys):
 
 def understood(dataset):
     """The number of images by site, split and class."""
-    splits, sites = {"train": dataset.train_x, "val": dataset.val, "test": dataset.test}, dataset._domains or [""]
+    splits, sites = {"train": dataset.train_x, "val": dataset.val, "test": dataset.test}, dataset.site_names or [""]
     return Counter((sites[item.domain], split, item.classname) for split, items in splits.items() for item in items)
 
 
 def text_features(clip, contexts, sentences, deep=()):
     """The text tower written out, for one sentence at a time. Each `X` in a sentence takes the next context token."""
-    model, placeholder, features = clip._model, tokenizer().encode("X")[0], []
+    model, placeholder, features = clip.model, tokenizer().encode("X")[0], []
     for context, tokens in zip(contexts, tokenizer()(sentences), strict=True):
         x = model.token_embedding(tokens).index_put((tokens == placeholder,), context) + model.positional_embedding
         for number, block in enumerate(model.transformer.resblocks):

@@ -6,15 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fed._cli import main
-from fed.bench import _measure, _scaling, _stages
+from fed.cli.main import main
+from fed.speed import measure, scaling
+from fed.speed import stages as stages_module
 
 
 @pytest.fixture
 def bench(backbone, monkeypatch, capsys):
     for name, value in (("_TURNS", 1), ("_SECONDS_IN_A_TURN", 0), ("_MATRICES", [(64, 64, 64)])):
-        monkeypatch.setattr(_measure, name, value)
-    monkeypatch.setattr(_stages, "_CLIENTS", 2)
+        monkeypatch.setattr(measure, name, value)
+    monkeypatch.setattr(stages_module, "_CLIENTS", 2)
 
     def run(*arguments):
         main(["bench", *map(str, arguments), "--backbone", str(backbone)])
@@ -48,7 +49,7 @@ def test_the_trace_counts_what_was_done_by_hand():
             torch.ones(100, 200) @ torch.ones(200, 300)
         return {}
 
-    trace = _measure._trace(work, torch.device("cpu"))
+    trace = measure._trace(work, torch.device("cpu"))
     assert trace.flop == 3 * 2 * 100 * 200 * 300
     assert trace.peak_bytes == pytest.approx(4 * (100 * 200 + 200 * 300 + 100 * 300), rel=0.01)
 
@@ -60,7 +61,7 @@ def test_the_step_of_a_trainer_that_reads_pixels_or_patches(bench, trainer):
 
 def test_the_table_has_a_line_for_each_stage(bench, monkeypatch):
     monkeypatch.setattr(
-        _stages, "compare", lambda *_, **__: {"max_loss_diff": 2e-7, "seconds_ours": 0.5, "seconds_plain": 9.0}
+        stages_module, "compare", lambda *_, **__: {"max_loss_diff": 2e-7, "seconds_ours": 0.5, "seconds_plain": 9.0}
     )
     assert [line.split()[:3] for line in bench().splitlines()[2:4]] == [["text", "0.5", "9"], ["round", "0.5", "9"]]
 
@@ -73,10 +74,10 @@ def test_precision_predicts_on_the_folder_given(bench, images):
 
 
 def test_scaling_does_ten_times_the_work(bench, monkeypatch):
-    monkeypatch.setattr(_scaling, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(scaling, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     sizes = []
     monkeypatch.setattr(
-        _scaling,
+        scaling,
         "first_round",
         lambda model, _, data, __: sizes.append((len(model.trainer.classnames), len(data), len(data[0]))),
     )

@@ -16,8 +16,8 @@ import pytest
 
 import support
 from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY
-from fed._cli import main
-from fed._progress import progress
+from fed.cli.main import main
+from fed.utils.progress import progress
 from support import ROOT
 
 
@@ -62,7 +62,7 @@ def test_list_shows_everything_registered_with_a_line_on_it(capsys):
 def test_a_terminal_gets_bars_with_the_time_left_and_the_log_gets_none(train, tmp_path, monkeypatch):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
-    monkeypatch.setattr("fed.federation._loop.progress", partial(progress, mininterval=0))
+    monkeypatch.setattr("fed.federation.loop.progress", partial(progress, mininterval=0))
     with os.fdopen(terminal, "w") as stream, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", stream)
         train("run", "TRAINER.ROWS", "PromptFL")

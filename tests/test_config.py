@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fed import TRAINER_REGISTRY, UserError
-from fed._config import presets, resolve
-from fed._keys import all_options
-from fed._yaml import flatten, read_yaml
+from fed.settings.config import presets, resolve
+from fed.settings.keys import all_options
+from fed.settings.values import flatten, read_yaml
 from support import ROOT
 
 NAMED = {"TRAINER.NAME": "COTE", "DATASET.NAME": "CIFAR100"}
@@ -105,7 +105,7 @@ def test_every_key_is_documented():
     documented = set(re.findall(r"`([A-Z_.0-9<>]+)`", "".join(map(Path.read_text, (ROOT / "docs").glob("*.md")))))
     for kind in map(TRAINER_REGISTRY.get, TRAINER_REGISTRY.registered_names()):
         owners = ["<NAME>", *(base.__name__.upper() for base in kind.__mro__)]
-        for key in kind._options():
+        for key in kind.declared_options():
             if any(f"TRAINER.{owner}.{key.split('.')[-1]}" in documented for owner in owners):
                 documented.add(key)
     assert not set(all_options()) - documented

@@ -9,8 +9,9 @@ import sys
 import pytest
 
 import support
-from fed import TRAINER_REGISTRY, _extensions
-from fed._cli import main
+from fed import TRAINER_REGISTRY
+from fed.cli.main import main
+from fed.settings import extensions
 from support import ROOT
 
 EXAMPLES = [ROOT / "examples" / name for name in ("shifted_trainer.py", "mean_adapter.py", "digits_dataset.py")]
@@ -20,9 +21,9 @@ IMPORTS = [f"--import={file}" for file in EXAMPLES]
 @pytest.fixture(autouse=True)
 def forgetting(registering, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(_extensions, "_searched_groups", set(_extensions._searched_groups))
+    monkeypatch.setattr(extensions, "_searched_groups", set(extensions._searched_groups))
     yield
-    _extensions.IMPORTED.clear()
+    extensions.IMPORTED.clear()
 
 
 def test_the_examples_run_together_with_their_own_keys(backbone, tmp_path, capsys):
@@ -61,7 +62,7 @@ def install(folder, module, source):
     (folder / f"{module}-1.dist-info/entry_points.txt").write_text(f"[fedprompt]\nanything = {module}\n")
     (folder / f"{module}.py").write_text(source)
     sys.path.append(str(folder))
-    _extensions._searched_groups.clear()
+    extensions._searched_groups.clear()
 
 
 def test_an_entry_point_is_found(tmp_path):

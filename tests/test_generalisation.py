@@ -9,8 +9,8 @@ from PIL import Image
 
 import support
 from fed import TRAINER_REGISTRY
-from fed._storage import read_tensors
-from fed.federation._client import Client
+from fed.federation.client import Client
+from fed.utils.storage import read_tensors
 from support import CLASSES, assert_same_run
 
 OTHERS = ("bus", "clock", "fox", "lamp", "otter", "pear", "sea", "tank", "wolf")
@@ -167,7 +167,7 @@ def test_block_means_join_the_cache_and_are_computed_once(run):
 
 
 def test_a_dataset_of_test_images_is_never_trained_on(train, images, refusal, monkeypatch):
-    monkeypatch.setattr("fed.datasets.image_folder.ImageFolder._test_only", True)
+    monkeypatch.setattr("fed.datasets.image_folder.ImageFolder.is_test_only", True)
     assert "things has only test images" in refusal(train, "run", "PROTOCOL", "official", trainer="CoOp")
     assert train("run", "PROTOCOL", "official", trainer="ZeroshotCLIP")["methods"]
 

@@ -17,9 +17,9 @@ from PIL import Image
 
 import support
 from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, Adapter, Trainer
-from fed._cli import main
-from fed._storage import read_tensors
-from fed.federation._client import Client
+from fed.cli.main import main
+from fed.federation.client import Client
+from fed.utils.storage import read_tensors
 from support import CLASSES, ROOT, assert_same_run, stored_tensors
 
 

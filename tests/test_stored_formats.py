@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 import support
 from fed import Predictor
-from fed._cli import main
-from fed._storage import FORMAT
-from fed.federation._client import Client
+from fed.cli.main import main
+from fed.federation.client import Client
+from fed.utils.storage import FORMAT
 
 FIXTURES = support.ROOT / "tests/fixtures"
 KEYS = ["PROTOCOL", "official", "FED.PARTITION", "domain", "FED.ROUNDS", 2, "TRAINER.ROWS", "COTE,FedOTP"]

@@ -5,8 +5,7 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
-
-from ._common import FederatedBaseline, class_texts, initial_context
+from fed.trainers.common import FederatedBaseline, class_texts, initial_context
 
 __all__ = ["CoCoOp", "FedCoCoOp"]
 
@@ -17,7 +16,7 @@ class CoCoOp(Trainer):
 
     mode = "centralised"
     prompts_per_image = True
-    _scores_as = "CoCoOp"
+    coop_equivalent = "CoCoOp"
     defaults = {"N_CTX": Option(16, at_least=1), "CTX_INIT": ""}
 
     def build(self) -> None:

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fed import TRAINER_REGISTRY, Classes, Option, Prompt, Trainer, UserError
-
-from ._common import FederatedBaseline, class_texts, initial_context
+from fed.trainers.common import FederatedBaseline, class_texts, initial_context
 
 __all__ = ["CoOp", "FedCoOp"]
 
@@ -15,7 +14,7 @@ class CoOp(Trainer):
     """One learned context in front of every class name."""
 
     mode = "centralised"
-    _scores_as = "CoOp"
+    coop_equivalent = "CoOp"
     defaults = {
         "N_CTX": Option(16, at_least=1),
         "CTX_INIT": "",  # words to start from; their tokens then set the length, and CSC is off
@@ -43,7 +42,7 @@ class CoOp(Trainer):
         if new := [name for name in classes.names if name not in rows]:
             raise UserError(
                 f"per-class contexts cannot score the class {new[0]!r}, which no client trains on; "
-                f"set {self._node()}.CSC False"
+                f"set {self.config_node()}.CSC False"
             )
         return self.ctx[[rows[name] for name in classes.names]]
 

@@ -69,10 +69,10 @@ class FedCSAP(FedTPG):
             self._mu = batch.features.mean(0) if self.options.STYLE == "transductive" else self.style
 
     def prompt(self, classes: Classes) -> Prompt | None:
-        return None if self.options.VISUAL_TOKENS else self._text_prompt(classes)
+        return None if self.options.VISUAL_TOKENS else self.text_prompt(classes)
 
     @classmethod
-    def _has_prompt(cls, options: CfgNode) -> bool:
+    def offers_prompt(cls, options: CfgNode) -> bool:
         return not options.VISUAL_TOKENS
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
@@ -88,7 +88,7 @@ class FedCSAP(FedTPG):
 
     def _image_prompts(self, classes: Classes, batch: Batch) -> Prompt:
         """c′ = c + v, for each image."""
-        prompt = self._text_prompt(classes)
+        prompt = self.text_prompt(classes)
         if not self.options.VISUAL_TOKENS:
             return prompt
         fused = self._content_and_style(batch)
@@ -110,7 +110,7 @@ class FedCSAP(FedTPG):
 
     def _common_width(self, widths: list[int]) -> int:
         if len(set(widths)) > 1:
-            raise UserError(f"this backbone's stages differ in width; set {self._node()}.BLOCK_MERGE to join")
+            raise UserError(f"this backbone's stages differ in width; set {self.config_node()}.BLOCK_MERGE to join")
         return widths[0]
 
 

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
-
-from ._common import class_texts, initial_context
+from fed.trainers.common import class_texts, initial_context
 
 __all__ = ["FedOTP"]
 
@@ -18,8 +17,8 @@ class FedOTP(Trainer):
 
     personal = ("local_ctx",)
     needs = ("patches",)
-    _all_start = True
-    _reads_class_features = True
+    first_round_needs_all = True
+    uses_learned_class_features = True
     defaults = {
         "N_CTX": Option(16, at_least=1),
         "GAMMA": Option(0.8, above=0, at_most=1),
@@ -32,12 +31,12 @@ class FedOTP(Trainer):
     def build(self) -> None:
         self.ctx, self.local_ctx = (initial_context(self.clip, self.options.N_CTX) for _ in range(2))
 
-    def _learned_prompt(self, classes: Classes) -> Prompt:
+    def learned_prompt(self, classes: Classes) -> Prompt:
         return Prompt(torch.stack([self.ctx, self.local_ctx]), class_texts(classes))
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
         options = self.options
-        similarity = torch.einsum("bpe,nce->bcnp", batch.patches, self._class_features(classes))
+        similarity = torch.einsum("bpe,nce->bcnp", batch.patches, self.learned_class_features(classes))
         mass = None if options.BALANCED else options.GAMMA
         plan = _transport(similarity.detach(), options.EPS, mass, options.THRESH, options.MAX_ITER)
         return self.clip.logit_scale * (plan * similarity).sum((-2, -1))

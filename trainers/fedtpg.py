@@ -5,8 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fed import TRAINER_REGISTRY, Classes, Option, Prompt, Trainer, UserError
-
-from ._common import class_texts
+from fed.trainers.common import class_texts
 
 __all__ = ["FedTPG"]
 
@@ -15,22 +14,22 @@ __all__ = ["FedTPG"]
 class FedTPG(Trainer):
     """A shared generator writes one context for whichever set of class names is being told apart."""
 
-    _presets_of = "FedCSAP"
+    presets_from = "FedCSAP"
     defaults = {"N_CTX": Option(4, at_least=1), "HEADS": Option(4, at_least=1)}
 
     def build(self) -> None:
         width, heads = self.clip.text.width, self.options.HEADS
         if width % heads:
-            raise UserError(f"{self._node()}.HEADS is {heads}; it must divide the text tower's width, {width}")
+            raise UserError(f"{self.config_node()}.HEADS is {heads}; it must divide the text tower's width, {width}")
         self.generator = _Generator(self.options.N_CTX, width, self.clip.feature_width, heads)
 
     def prompt(self, classes: Classes) -> Prompt | None:
-        return self._text_prompt(classes)
+        return self.text_prompt(classes)
 
-    def _contexts(self, classes: Classes) -> dict[str, Tensor]:
-        return {"the generated context": self._text_prompt(classes).context}
+    def tokens_to_inspect(self, classes: Classes) -> dict[str, Tensor]:
+        return {"the generated context": self.text_prompt(classes).context}
 
-    def _text_prompt(self, classes: Classes) -> Prompt:
+    def text_prompt(self, classes: Classes) -> Prompt:
         return Prompt(self.generator(self.clip.text.frozen("{}", classes.names)), class_texts(classes))
 
 

@@ -4,8 +4,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fed import TRAINER_REGISTRY, Batch, Classes, Option
+from fed.trainers.common import FederatedBaseline
 
-from ._common import FederatedBaseline
 from .coop import CoOp
 
 __all__ = ["FedKgCoOp", "KgCoOp"]
@@ -15,11 +15,11 @@ __all__ = ["FedKgCoOp", "KgCoOp"]
 class KgCoOp(CoOp):
     """CoOp, held near the text features of the dataset's hand-written prompt."""
 
-    _reads_class_features = True
+    uses_learned_class_features = True
     defaults = {"N_CTX": Option(4, at_least=1), "W": Option(8.0, at_least=0)}
 
     def loss(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
-        learned = self._class_features(classes)
+        learned = self.learned_class_features(classes)
         hand_written = self.clip.text.frozen(classes.template, classes.names)
         drift = 1 - (learned * hand_written).sum(-1).mean()
         logits = self.clip.logit_scale * batch.features @ learned.T

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
-
-from ._common import FederatedBaseline, class_texts
+from fed.trainers.common import FederatedBaseline, class_texts
 
 __all__ = ["FedMaPLe", "MaPLe"]
 

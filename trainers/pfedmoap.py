@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer, UserError
-from fed._seeding import generator
-from fed._storage import Tensors
-from fed.federation._messages import Message
-from fed.federation._server import FedAvg
-
-from ._common import class_texts, initial_context
+from fed.federation.messages import Message
+from fed.federation.server import FedAvg
+from fed.trainers.common import class_texts, initial_context
+from fed.utils.seeding import generator
+from fed.utils.storage import Tensors
 
 __all__ = ["pFedMoAP"]
 
@@ -26,8 +25,8 @@ class pFedMoAP(Trainer):
     experts: Tensor
     expert_count: Tensor
     personal = ("gate",)
-    _of_other_clients = "other clients' prompts, as its experts"
-    _reads_class_features = True
+    holds_from_other_clients = "other clients' prompts, as its experts"
+    uses_learned_class_features = True
     defaults = {
         "N_CTX": Option(16, at_least=1),
         "EXPERTS": Option(10, at_least=2),  # the client's own prompt is one of them
@@ -44,18 +43,20 @@ class pFedMoAP(Trainer):
         self._stride = max(1, self.clip.feature_width // options.GATE_WIDTH)
         width = len(range(0, self.clip.feature_width, self._stride))
         if width % options.GATE_HEADS:
-            raise UserError(f"{self._node()}.GATE_HEADS is {options.GATE_HEADS}; it must divide the gate's {width}")
+            raise UserError(
+                f"{self.config_node()}.GATE_HEADS is {options.GATE_HEADS}; it must divide the gate's {width}"
+            )
         self.gate = _Gate(width, options.GATE_HEADS)
         self.register_buffer("experts", torch.zeros(options.EXPERTS - 1, *self.ctx.shape))
         self.register_buffer("expert_count", torch.tensor(0))
-        self._expert_texts: dict[Classes, Tensor | None] = {}
-        self.register_load_state_dict_post_hook(lambda trainer, _: trainer._expert_texts.clear())
+        self.expert_texts: dict[Classes, Tensor | None] = {}
+        self.register_load_state_dict_post_hook(lambda trainer, _: trainer.expert_texts.clear())
 
-    def _learned_prompt(self, classes: Classes) -> Prompt:
+    def learned_prompt(self, classes: Classes) -> Prompt:
         return Prompt(self.ctx, class_texts(classes))
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
-        own, others = self._class_features(classes), self._frozen_experts(classes)
+        own, others = self.learned_class_features(classes), self._frozen_experts(classes)
         local = batch.features @ own.T
         if others is None:
             return self.clip.logit_scale * local
@@ -65,15 +66,15 @@ class pFedMoAP(Trainer):
 
     def _frozen_experts(self, classes: Classes) -> Tensor | None:
         """Computed once for each download."""
-        if classes not in self._expert_texts:
+        if classes not in self.expert_texts:
             prompt = Prompt(self.experts[: int(self.expert_count)], class_texts(classes))
-            self._expert_texts[classes] = self.clip.text.encode(prompt) if len(prompt.context) else None
-        return self._expert_texts[classes]
+            self.expert_texts[classes] = self.clip.text.encode(prompt) if len(prompt.context) else None
+        return self.expert_texts[classes]
 
-    def _own_rates(self) -> dict[str, float]:
+    def own_learning_rates(self) -> dict[str, float]:
         return {"gate": self.options.GATE_LR}
 
-    def _server(self, shared: Tensors, by_size: bool, seed: int) -> FedAvg:
+    def make_server(self, shared: Tensors, by_size: bool, seed: int) -> FedAvg:
         return _ExpertPool(shared, by_size, len(self.experts), seed if self.options.SELECT == "random" else None)
 
 

@@ -2,12 +2,12 @@
 
 import pytest as _pytest
 
-_pytest.register_assert_rewrite(*(f"{__name__}._{kind}" for kind in ("trainers", "adapters", "datasets", "tiny")))
+_pytest.register_assert_rewrite(*(f"{__name__}.{kind}" for kind in ("trainers", "adapters", "datasets", "tiny")))
 
-from fed.testing._adapters import AdapterContract as _AdapterContract  # noqa: E402
-from fed.testing._contract import enrolled as _enrolled  # noqa: E402
-from fed.testing._datasets import DatasetContract as _DatasetContract  # noqa: E402
-from fed.testing._trainers import TrainerContract as _TrainerContract  # noqa: E402
+from fed.testing.adapters import AdapterContract as _AdapterContract  # noqa: E402
+from fed.testing.contract import enrolled as _enrolled  # noqa: E402
+from fed.testing.datasets import DatasetContract as _DatasetContract  # noqa: E402
+from fed.testing.trainers import TrainerContract as _TrainerContract  # noqa: E402
 
 __all__ = ["TestContract"]
 

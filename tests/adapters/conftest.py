@@ -1,6 +1,6 @@
 import pytest
 
-from fed.testing._tiny import make_deployed, make_stream
+from fed.testing.tiny import make_deployed, make_stream
 
 
 @pytest.fixture

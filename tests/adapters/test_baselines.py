@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from fed import Prompt, Stream
-from fed.trainers.adapters import _tuning
+from fed.trainers.adapters import tuning
 from support import make_hook
 
 
 def plain_logits(model, context, features, prompt=None):
     texts = (prompt or model.local_prompt).texts
-    return model.clip.logit_scale * features @ model.clip.text._encode_plainly(Prompt(context, texts)).T
+    return model.clip.logit_scale * features @ model.clip.text.encode_plainly(Prompt(context, texts)).T
 
 
 def predicted_and_gradient(model, context, features, by_logits):
@@ -61,7 +61,7 @@ def test_tent_matches_hand_computed_steps(model, stream):
 
 
 def test_episodic_tent_takes_each_batch_alone(model, stream):
-    last = Stream(stream._pictures[-4:], stream._encode, 1, 1)
+    last = Stream(stream.pictures[-4:], stream._encode, 1, 1)
     alone, _ = make_hook("TENT", STEPS=2).run(model, last)
     torch.testing.assert_close(make_hook("TENT", STEPS=2, EPISODIC=True).run(model, stream)[0][-4:], alone)
     assert not torch.allclose(make_hook("TENT", STEPS=2).run(model, stream)[0][-4:], alone, atol=1e-3)
@@ -69,7 +69,7 @@ def test_episodic_tent_takes_each_batch_alone(model, stream):
 
 @pytest.mark.parametrize(("start", "steps"), [("local", 1), ("clip", 2)])
 def test_batched_tpt_equals_a_plain_loop_over_images(model, stream, monkeypatch, start, steps):
-    monkeypatch.setattr(_tuning, "IMAGES_AT_ONCE", 7)
+    monkeypatch.setattr(tuning, "IMAGES_AT_ONCE", 7)
     prompt, expected = {"local": model.local_prompt, "clip": model.clip_prompt}[start], []
     for views in stream.views(torch.arange(len(stream))):
         context = prompt.context.clone().requires_grad_()
@@ -89,13 +89,13 @@ def test_batched_tpt_equals_a_plain_loop_over_images(model, stream, monkeypatch,
 
 def test_tpts_result_does_not_depend_on_the_images_before(model, stream):
     whole, _ = make_hook("TPT").run(model, stream)
-    backwards, _ = make_hook("TPT").run(model, Stream(stream._pictures[:-6:-1], stream._encode, 1, 20))
+    backwards, _ = make_hook("TPT").run(model, Stream(stream.pictures[:-6:-1], stream._encode, 1, 20))
     torch.testing.assert_close(backwards, whole.flip(0)[:5], rtol=0, atol=2e-4)
 
 
 def test_mix_costs_tpt_no_further_step(train, monkeypatch):
-    stepped, step = [], _tuning.Tuner.step_along
-    monkeypatch.setattr(_tuning.Tuner, "step_along", lambda *given: stepped.append(len(given[1])) or step(*given))
+    stepped, step = [], tuning.Tuner.step_along
+    monkeypatch.setattr(tuning.Tuner, "step_along", lambda *given: stepped.append(len(given[1])) or step(*given))
     clients = train("run", "TTA.METHODS", "TPT")["clients"]["TPT"].values()
     assert 0 < sum(stepped) <= sum(streams["mix"]["total"] for streams in clients)
     for streams in clients:

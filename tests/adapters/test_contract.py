@@ -1,6 +1,6 @@
 """Registering one of our adapters enrols it here."""
 
-from fed.testing._adapters import AdapterContract
+from fed.testing.adapters import AdapterContract
 
 
 class TestOurs(AdapterContract):

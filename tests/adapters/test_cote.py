@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional as F
 
 from fed import Prompt, Stream, UserError
-from fed.testtime._hook import clip_prompt
-from fed.trainers.adapters import _tuning
-from fed.trainers.adapters._moda import alignment, statistics
+from fed.testtime.hook import clip_prompt
+from fed.trainers.adapters import tuning
+from fed.trainers.adapters.moda import alignment, statistics
 from support import CLASSES, make_hook, tokenizer
 
 SKEWED = [70, 20, 5, 3, 1, 1]
@@ -33,7 +33,7 @@ def adapt(model, stream, **options):
 
 
 def plain_logits(model, prompt, features):
-    return model.clip.logit_scale * features @ model.clip.text._encode_plainly(prompt).T
+    return model.clip.logit_scale * features @ model.clip.text.encode_plainly(prompt).T
 
 
 def confidence(model, stream, prompt=None):
@@ -83,7 +83,7 @@ def plain_cote(model, stream, route, tau, low_loss):
 @pytest.mark.parametrize(("route", "stability"), [("global", 0), ("local", 2)])
 def test_cote_equals_a_plain_loop_over_images(model, stream, monkeypatch, route, stability, low_loss):
     model = replace(model, _chunk=5)
-    monkeypatch.setattr(_tuning, "IMAGES_AT_ONCE", 7)
+    monkeypatch.setattr(tuning, "IMAGES_AT_ONCE", 7)
     tau = between(confidence(model, stream))
     probabilities, readings = adapt(model, stream, TAU=tau, LAMBDA=stability, LOW_LOSS=low_loss, TIE=route)
     assert (readings["route"], readings["high_share"]) == (route, 0.5)
@@ -100,9 +100,9 @@ def test_each_step_changes_its_own_images_and_no_others(model, stream):
 
 
 def test_the_low_step_raises_entropy_as_printed_and_lowers_it_as_tpt_does(model, stream):
-    one_view = Stream(stream._pictures, stream._encode, 1, views=1)
+    one_view = Stream(stream.pictures, stream._encode, 1, views=1)
     before, raised, lowered = (
-        _tuning.entropy(adapt(model, one_view, TAU=1, **options)[0].log())
+        tuning.entropy(adapt(model, one_view, TAU=1, **options)[0].log())
         for options in ({"LOW_LR": 0}, {"LOW_LR": 1e-5}, {"LOW_LR": 1e-5, "LOW_LOSS": "tpt"})
     )
     assert (lowered < before).all()
@@ -111,7 +111,7 @@ def test_the_low_step_raises_entropy_as_printed_and_lowers_it_as_tpt_does(model,
 
 def test_the_keys_say_whose_predictions_route_and_split(model, stream):
     prompts = {"local": model.local_prompt, "global": model.global_prompt, "clip": model.clip_prompt}
-    spread = Stream(stream._pictures, None, 1, 1)
+    spread = Stream(stream.pictures, None, 1, 1)
     spread.features = F.normalize(torch.randn(24, 16, generator=torch.Generator().manual_seed(0)), dim=1)
     psis = set()
     for name, prompt in prompts.items():
@@ -126,7 +126,7 @@ def test_the_keys_say_whose_predictions_route_and_split(model, stream):
 
 
 def test_a_stream_of_one_image_stays_with_the_local_prompt(model, stream):
-    _, readings = adapt(model, Stream(stream._pictures[:1], stream._encode, 1, 4))
+    _, readings = adapt(model, Stream(stream.pictures[:1], stream._encode, 1, 4))
     assert (readings["psi"], readings["route"]) == (0, "local")
 
 
@@ -166,6 +166,6 @@ def test_a_rate_that_gives_nan_is_reported(model, stream):
 
 def test_a_template_that_starts_with_the_name_gets_words_to_tune(clip):
     prompt = clip_prompt(clip, "{} texture.", ("banded", "dotted"))
-    expected = clip._model.encode_text(tokenizer()(["a photo of a banded texture."]), normalize=True)
+    expected = clip.model.encode_text(tokenizer()(["a photo of a banded texture."]), normalize=True)
     assert len(prompt.context) == 4
     torch.testing.assert_close(clip.text.encode(prompt)[:1], expected)

@@ -7,11 +7,12 @@ import pytest
 import yaml
 
 import support
-from fed._cli import main
-from fed._yaml import shipped
-from fed.benchmark import _command, _workers
-from fed.benchmark._grid import read_grid
-from fed.federation._client import Client
+from fed.cli.main import main
+from fed.federation.client import Client
+from fed.grids import benchmark as benchmark_module
+from fed.grids import workers
+from fed.grids.grid import read_grid
+from fed.settings.values import shipped
 
 SMALL = {"PROTOCOL": "BRFL", "FED.NUM_CLIENTS": 3, "FED.ALPHA": 0.5, "FED.ROUNDS": 2, "OPTIM.LR": 0.01, "TTA.VIEWS": 2}
 
@@ -216,7 +217,7 @@ def test_a_method_of_both_grids_has_the_fields_of_both(tmp_path):
 def test_runs_side_by_side_wait_for_the_stage_that_they_share(benchmark, monkeypatch, work):
     batches = [[]]
 
-    class Deferred(_workers.Workers):
+    class Deferred(workers.Workers):
         slots = 8
 
         def start(self, arguments, folder):
@@ -229,8 +230,8 @@ def test_runs_side_by_side_wait_for_the_stage_that_they_share(benchmark, monkeyp
         batches.append([])
         return type("Waited", (), {"done": list(running)})
 
-    monkeypatch.setattr(_command, "Workers", Deferred)
-    monkeypatch.setattr("fed.benchmark._schedule.wait", wait)
+    monkeypatch.setattr(benchmark_module, "Workers", Deferred)
+    monkeypatch.setattr("fed.grids.schedule.wait", wait)
     benchmark(["PromptFL", "PL", "TENT", "COTE", "pFedMoAP"])
     assert list(map(len, batches)) == [2, 1, 2, 0]
     assert work == {"round": 2 * 2 * 3, "fine-tuning": 3}
@@ -238,11 +239,11 @@ def test_runs_side_by_side_wait_for_the_stage_that_they_share(benchmark, monkeyp
 
 @pytest.mark.processes
 def test_each_gpu_gets_a_process_of_its_own(benchmark, monkeypatch, tmp_path, capsys):
-    devices, popen = [], _workers.subprocess.Popen
+    devices, popen = [], workers.subprocess.Popen
     monkeypatch.setattr("torch.cuda.device_count", lambda: 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "15,16,17")
     monkeypatch.setattr(
-        _workers.subprocess,
+        workers.subprocess,
         "Popen",
         lambda *given, env, **rest: devices.append(env["CUDA_VISIBLE_DEVICES"]) or popen(*given, env=env, **rest),
     )

@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 
 from fed import Backbone, Datum, UserError
-from fed.clip import _features
-from fed.clip._backbone import load_backbone
-from fed.clip._features import ImageFeatures
-from fed.data._images import Picture
+from fed.clip import features as features_module
+from fed.clip.backbone import load_backbone
+from fed.clip.features import ImageFeatures
+from fed.data.images import Picture
 from support import TINY, tiny_backbone, tiny_model, tokenizer
 
 
@@ -87,7 +87,7 @@ def test_a_damaged_shard_is_computed_again(clip, images, tmp_path, damage):
 
 
 def test_runs_can_share_the_cache_at_once(clip, images, tmp_path, monkeypatch):
-    monkeypatch.setattr(_features, "_SHARD_ROWS", 8)
+    monkeypatch.setattr(features_module, "_SHARD_ROWS", 8)
     every = pictures(images)
     expected = ImageFeatures(clip, tmp_path / "alone")(every)
     runs = [ImageFeatures(clip, tmp_path) for _ in range(2)]

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from fed import Backbone, Prompt
-from fed.bench._plain import plain_twin
-from fed.bench._workloads import TEXTS
-from fed.clip import _blocks
+from fed.clip import blocks as blocks_module
+from fed.speed.plain import plain_twin
+from fed.speed.workloads import TEXTS
 from support import TINY, stored_tensors, tiny_model, tokenizer
 
 SOME = TEXTS[:12]
@@ -27,7 +27,7 @@ def outputs(clip, deep=2):
     contexts, visual = (torch.randn(size, requires_grad=True) for size in ((2, 4, 16), (deep, 2, 16)))
     text, image = clip.text.encode(Prompt(contexts, SOME)), clip.image.encode(pixels, visual)
     gradients = torch.autograd.grad([text[..., 0].sum(), image[:, 0].sum()], [contexts, visual])
-    frozen = clip.image._frozen(pixels, ["blocks", "patches"])
+    frozen = clip.image.encode_frozen(pixels, ["blocks", "patches"])
     return [text, image, *gradients, clip.image.encode(pixels), *frozen.values()]
 
 
@@ -37,22 +37,22 @@ def outputs(clip, deep=2):
 def test_both_towers_equal_open_clips_on_either_kernel(monkeypatch, make, packed, deep):
     if packed and not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(_blocks, "_PREFERS_ONEDNN", packed)
-    monkeypatch.setattr(_blocks, "_SMALLEST_PACKED", 0)
+    monkeypatch.setattr(blocks_module, "_PREFERS_ONEDNN", packed)
+    monkeypatch.setattr(blocks_module, "_SMALLEST_PACKED", 0)
     clip = Backbone(make(), tokenizer())
     for ours, plain in zip(outputs(clip, deep), outputs(plain_twin(clip), deep), strict=True):
         torch.testing.assert_close(ours, plain, rtol=1e-3, atol=1e-5)
     assert {"_packed" in vars(tower._blocks[0]._widen) for tower in (clip.text, clip.image)} == {packed}
-    assert all(weight.grad is None for weight in clip._model.parameters())
+    assert all(weight.grad is None for weight in clip.model.parameters())
 
 
 def test_the_last_blocks_compute_only_the_tokens_that_are_read(clip):
     seen = []
-    towers = clip._model.transformer, clip._model.visual.transformer
+    towers = clip.model.transformer, clip.model.visual.transformer
     hooks = [one.resblocks[-1].ln_2.register_forward_hook(lambda _, __, x: seen.append(x.shape[:2])) for one in towers]
     clip.text.encode(Prompt(torch.zeros(4, 16), SOME))
     for parts in ([], ["patches"]):
-        clip.image._frozen(torch.zeros(3, 3, 16, 16), parts)
+        clip.image.encode_frozen(torch.zeros(3, 3, 16, 16), parts)
     for hook in hooks:
         hook.remove()
     assert seen == [(len(SOME), 1), (3, 1), (3, 5)]
@@ -69,14 +69,14 @@ def test_classes_over_the_budget_go_in_parts_that_keep_little(clip, per_class):
         return features, torch.autograd.grad(features[:, 0].sum(), context)[0], sum(kept)
 
     *whole, kept_whole = encode(clip)
-    *parted, kept_parted = encode(Backbone(clip._model, tokenizer(), memory_gb=2e-4))
+    *parted, kept_parted = encode(Backbone(clip.model, tokenizer(), memory_gb=2e-4))
     torch.testing.assert_close(parted, whole, rtol=1e-3, atol=1e-5)
     assert kept_parted < kept_whole / 10
 
 
 @pytest.mark.parametrize(("precision", "error"), [("bf16", 0.1), ("fp16", 0.02)])
 def test_half_precision_is_near_fp32_and_returns_fp32(clip, precision, error):
-    half = Backbone(clip._model, tokenizer(), precision=precision)
+    half = Backbone(clip.model, tokenizer(), precision=precision)
     for found, expected in zip(outputs(half), outputs(clip), strict=True):
         assert found.dtype == expected.dtype
         assert 0 < (found - expected).norm() < error * expected.norm()
@@ -86,7 +86,7 @@ def test_a_small_gradient_survives_fp16(clip):
     context = torch.randn(4, 16, generator=torch.Generator().manual_seed(0), requires_grad=True)
     found, expected = (
         torch.autograd.grad(1e-9 * one.text.encode(Prompt(context, SOME))[:, 0].sum(), context)[0]
-        for one in (Backbone(clip._model, tokenizer(), precision="fp16"), clip)
+        for one in (Backbone(clip.model, tokenizer(), precision="fp16"), clip)
     )
     assert (found - expected).norm() < 0.02 * expected.norm()
 

@@ -7,13 +7,13 @@ from torch.nn import functional as F
 
 import support
 from fed import Backbone
-from fed._storage import cache_root
+from fed.utils.storage import cache_root
 
 FEDOTP = ["TRAINER.ROWS", "FedOTP", "FED.ROUNDS", 2]
 
 
 def test_a_vits_patches_are_open_clips_tokens_projected(clip, monkeypatch):
-    batch, tower = support.random_batch(clip), clip._model.visual
+    batch, tower = support.random_batch(clip), clip.model.visual
     monkeypatch.setattr(tower, "output_tokens", True)
     expected = F.normalize(tower(batch.pixels)[1] @ tower.proj, dim=-1)
     assert expected.shape == (7, 4, 16)

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fed import Datum
-from fed.clip._crops import Crops
-from fed.clip._pixels import Feed
-from fed.data._images import Corruption, Picture
-from fed.data._views import View
+from fed.clip.crops import Crops
+from fed.clip.pixels import PixelFeed
+from fed.data.images import Corruption, Picture
+from fed.data.views import View
 
 
 @given(st.data(), st.tuples(st.integers(1, 90), st.integers(1, 90)), st.tuples(st.integers(1, 40), st.integers(1, 40)))
@@ -32,7 +32,7 @@ def pictures(images):
 
 
 def feed(clip, has_accelerator):
-    made = Feed(clip, workers=1)
+    made = PixelFeed(clip, workers=1)
     made._has_accelerator = has_accelerator
     return made
 
@@ -40,12 +40,12 @@ def feed(clip, has_accelerator):
 @pytest.mark.parametrize("has_accelerator", [False, True])
 def test_an_image_is_decoded_once_for_all_its_views(clip, pictures, monkeypatch, has_accelerator):
     views = [View(picture, 1, number) for picture in pictures for number in range(10)]
-    expected = torch.stack([clip._preprocess(view.render(clip.image._size)) for view in views])
+    expected = torch.stack([clip.preprocess(view.render(clip.image.size)) for view in views])
     decoded, cropped, render, crop = [], [], Picture.render, Crops.on
     monkeypatch.setattr(Picture, "render", lambda picture: decoded.append(picture) or render(picture))
     monkeypatch.setattr(Crops, "on", lambda crops, device: cropped.append(len(crops._parts[1])) or crop(crops, device))
     batches = list(feed(clip, has_accelerator).batches(views, 4))
-    grey_level = 1.01 / 255 / min(clip._preprocessing["std"])
+    grey_level = 1.01 / 255 / min(clip.preprocessing["std"])
     torch.testing.assert_close(torch.cat(batches), expected, rtol=0, atol=grey_level * has_accelerator)
     assert list(map(len, batches)) == [4] * 10
     assert len(decoded) == len(pictures)
@@ -54,8 +54,8 @@ def test_an_image_is_decoded_once_for_all_its_views(clip, pictures, monkeypatch,
 
 def test_corruptions_from_worker_processes_are_the_same(clip, pictures, monkeypatch):
     corrupted = [Picture(one.identity, one.source, Corruption(1, 5, 0)) for one in pictures]
-    expected = torch.stack([clip._preprocess(one.render()) for one in corrupted])
-    monkeypatch.setattr("fed.data._images.corrupt", None)  # so that only another process can do it
+    expected = torch.stack([clip.preprocess(one.render()) for one in corrupted])
+    monkeypatch.setattr("fed.data.images.corrupt", None)  # so that only another process can do it
     try:
         assert torch.equal(feed(clip, has_accelerator=True).whole(corrupted), expected)
     finally:

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from fed import Prompt, UserError
-from fed.bench._workloads import TEXTS
-from fed.clip._text import TextEncoder, _Layout
+from fed.clip.text import TextEncoder, _Layout
+from fed.speed.workloads import TEXTS
 from support import tiny_model, tokenizer
 
 # Words that no class name below has, so that their embeddings' gradient is the context's alone.
@@ -36,7 +36,7 @@ TOWERS = {
 def test_both_paths_give_open_clips_features_and_gradients(name):
     model = TOWERS[name]()
     encoder, table = TextEncoder(model, tokenizer()), getattr(model, "text", model).token_embedding.weight
-    assert encoder._shares_prefix == (name not in ("not causal", "other blocks"))
+    assert encoder.shares_prefix == (name not in ("not causal", "other blocks"))
     context = encoder.embed(PHRASE).requires_grad_()
 
     table.requires_grad_()
@@ -45,7 +45,7 @@ def test_both_paths_give_open_clips_features_and_gradients(name):
     expected_gradient = torch.autograd.grad(expected, table, direction)[0][tokenizer().encode(PHRASE)]
     table.requires_grad_(False)
 
-    for path in (encoder.encode, encoder._encode_plainly):
+    for path in (encoder.encode, encoder.encode_plainly):
         features = path(Prompt(context, SOME))
         (gradient,) = torch.autograd.grad(features, context, direction)
         torch.testing.assert_close(features, expected, rtol=0, atol=1e-5)
@@ -60,7 +60,7 @@ def test_both_paths_give_open_clips_features_and_gradients(name):
 def test_a_batch_of_contexts_equals_the_plain_path_for_any_name_lengths(clip, words, length, batch):
     texts = tuple("red " * count + TEXTS[label][0] for label, count in enumerate(words))
     context = torch.randn(batch, length, 16, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    fast, plain = clip.text.encode(Prompt(context, texts)), clip.text._encode_plainly(Prompt(context, texts))
+    fast, plain = clip.text.encode(Prompt(context, texts)), clip.text.encode_plainly(Prompt(context, texts))
     torch.testing.assert_close(fast, plain, rtol=0, atol=1e-5)
     gradients = [torch.autograd.grad(features[..., 0].sum(), context)[0] for features in (fast, plain)]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
@@ -81,7 +81,7 @@ def test_the_contexts_in_one_call_go_by_their_tokens(clip):
     short = Prompt(torch.zeros(16, 16), TEXTS)  # 336 positions
     long = Prompt(short.context, tuple(f"{text[:-1]}, a type of very small flower." for text in TEXTS))
     plain = Prompt(short.context, TEXTS, name_at=0)
-    assert [clip.text._contexts_at_once(prompt) for prompt in (short, long, plain)] == [8, 2, 1]
+    assert [clip.text.contexts_at_once(prompt) for prompt in (short, long, plain)] == [8, 2, 1]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_the_contexts_in_one_call_go_by_their_tokens(clip):
 )
 def test_a_template_gives_the_features_of_its_sentences(clip, template):
     names = ("cat", "St. Bernard Jr.", "{x}")
-    expected = clip._model.encode_text(tokenizer()([template.replace("{}", name) for name in names]), normalize=True)
+    expected = clip.model.encode_text(tokenizer()([template.replace("{}", name) for name in names]), normalize=True)
     torch.testing.assert_close(clip.text.encode(clip.text.from_template(template, names)), expected, rtol=0, atol=1e-5)
 
 

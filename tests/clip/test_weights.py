@@ -8,17 +8,17 @@ import torch
 from safetensors.torch import save_file
 
 from fed import UserError
-from fed.clip import _weights
-from fed.clip._backbone import load_backbone
+from fed.clip import weights as weights_module
+from fed.clip.backbone import load_backbone
 from support import TINY, tiny_model, write_backbone
 
 
 def is_quick(clip):
-    return "QuickGELU" in {type(module).__name__ for module in clip._model.modules()}
+    return "QuickGELU" in {type(module).__name__ for module in clip.model.modules()}
 
 
 def has_tiny_weights(clip):
-    loaded = clip._model.state_dict()
+    loaded = clip.model.state_dict()
     return all(torch.equal(tensor, loaded[key].cpu()) for key, tensor in tiny_model().state_dict().items())
 
 
@@ -29,7 +29,7 @@ def hub(monkeypatch, backbone):
     weights = str(backbone / "open_clip_model.safetensors")
     monkeypatch.setitem(factory._MODEL_CONFIGS, "ViT-B-16", TINY)
     monkeypatch.setitem(factory._MODEL_CONFIGS, "ViT-B-16-quickgelu", TINY | {"quick_gelu": True})
-    monkeypatch.setattr(_weights, "OPENAI_FILES", {"no such hash": "ViT-B-16"})
+    monkeypatch.setattr(weights_module, "OPENAI_FILES", {"no such hash": "ViT-B-16"})
     monkeypatch.setattr(factory, "download_pretrained", lambda *_, **__: weights)
     monkeypatch.setattr(factory, "download_pretrained_from_hf", lambda *_, **__: weights)
     monkeypatch.setattr(factory, "_get_hf_config", lambda *_, **__: json.loads(json.dumps({"model_cfg": TINY})))
@@ -78,7 +78,7 @@ def test_a_local_folder_brings_its_own_preprocessing(tmp_path, form):
     clip = load_backbone(form.format(folder))
     assert has_tiny_weights(clip)
     assert not is_quick(clip)
-    assert list(clip._preprocessing["mean"]) == [0.1, 0.2, 0.3]
+    assert list(clip.preprocessing["mean"]) == [0.1, 0.2, 0.3]
 
 
 def test_a_downloaded_copy_of_openais_folder_gets_quickgelu(tmp_path):
@@ -100,7 +100,7 @@ def test_torchscript_is_run_only_if_openai_published_it(hub, torchscript, tmp_pa
         with pytest.raises(UserError, match="OpenAI's published files"):
             load_backbone(str(torchscript))
 
-    _weights.OPENAI_FILES[hashlib.sha256(torchscript.read_bytes()).hexdigest()] = "ViT-B-16"
+    weights_module.OPENAI_FILES[hashlib.sha256(torchscript.read_bytes()).hexdigest()] = "ViT-B-16"
     clip = load_backbone(str(torchscript))
     assert is_quick(clip)
     assert has_tiny_weights(clip)

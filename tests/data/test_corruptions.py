@@ -12,9 +12,9 @@ from numpy.random import default_rng
 from PIL import Image
 from scipy import ndimage
 
-from fed._errors import UserError
-from fed.data._corruptions import CORRUPTIONS, corrupt
-from fed.data._filters import defocus_blur, elastic_transform, glass_blur
+from fed.data.corruptions import CORRUPTIONS, corrupt
+from fed.data.filters import defocus_blur, elastic_transform, glass_blur
+from fed.utils.errors import UserError
 
 DETERMINISTIC = {"defocus_blur", "zoom_blur", "brightness", "contrast", "pixelate", "jpeg_compression"}
 

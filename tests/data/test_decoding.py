@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fed.data._decoding import FAILURES, check, decode
+from fed.data.decoding import FAILURES, check, decode
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 COLOUR = np.stack([GREY, GREY[::-1], 255 - GREY], axis=-1)

@@ -10,9 +10,9 @@ from PIL import Image
 from torchvision.transforms import RandomResizedCrop
 
 from fed import Datum, UserError
-from fed.data import _images
-from fed.data._images import Corruption, Picture
-from fed.data._views import View, crop_box
+from fed.data import images
+from fed.data.images import Corruption, Picture
+from fed.data.views import View, crop_box
 
 
 def noise(seed, size=32):
@@ -33,7 +33,7 @@ def test_a_corruption_is_fixed_by_the_seed_and_the_image():
 
 def test_the_fifteen_are_drawn_evenly_and_the_set_follows_the_size(monkeypatch):
     calls = []
-    monkeypatch.setattr(_images, "corrupt", lambda image, *how: calls.append(how[:3]))
+    monkeypatch.setattr(images, "corrupt", lambda image, *how: calls.append(how[:3]))
     for number in range(1500):
         corrupted(noise(number, size=2)).render()
     counts = Counter(calls)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fed import UserError
-from fed.data._partitions import brfl, dirichlet, iid, pathological, per_domain
+from fed.data.partitions import brfl, dirichlet, iid, pathological, per_domain
 
 
 def rng(seed=0):

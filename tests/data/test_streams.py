@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fed.data._images import Picture
-from fed.data._streams import Example, deal_like, mixed_streams, natural_streams
+from fed.data.images import Picture
+from fed.data.streams import Example, deal_like, mixed_streams, natural_streams
 
 
 def examples(name, labels):

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from fed import DatasetBase, Datum
-from fed.data._subsets import keep_classes, keep_shots
+from fed.data.subsets import keep_classes, keep_shots
 
 
 def dataset_of(sizes):

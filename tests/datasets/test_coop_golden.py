@@ -7,7 +7,7 @@ import pytest
 from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY
-from fed.data._subsets import keep_classes, keep_shots
+from fed.data.subsets import keep_classes, keep_shots
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="needs the image samples in ../shared")

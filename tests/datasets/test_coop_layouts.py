@@ -12,8 +12,8 @@ from scipy.io import savemat
 from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY, UserError
-from fed._config import read_yaml, shipped
-from fed.data._subsets import keep_classes, keep_shots
+from fed.data.subsets import keep_classes, keep_shots
+from fed.settings.config import read_yaml, shipped
 
 SPLIT_FILE = "dtd/split_zhou_DescribableTextures.json"
 

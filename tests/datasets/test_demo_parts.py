@@ -9,7 +9,8 @@ import torch
 from PIL import Image
 from torch.nn.functional import cross_entropy
 
-from fed.datasets import _digits, _tiny_clip
+from fed.datasets.demo_parts import digits as digits_module
+from fed.datasets.demo_parts import tiny_clip
 
 FEW_STEPS = 24
 
@@ -26,7 +27,7 @@ def ink_of(pixels):
 @pytest.fixture(scope="module")
 def image_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
-    _digits.write_images(folder)
+    digits_module.write_images(folder)
     return folder
 
 
@@ -41,7 +42,7 @@ def backbone(tmp_path_factory):
     """A briefly trained backbone as open_clip loads it, with the model and batches of its training."""
     folder = tmp_path_factory.mktemp("backbone")
     seen = SimpleNamespace(batches=[])
-    logits = _tiny_clip._logits
+    logits = tiny_clip._logits
 
     def recording_logits(model, images, tokens):
         seen.trained = model
@@ -49,14 +50,14 @@ def backbone(tmp_path_factory):
         return logits(model, images, tokens)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_tiny_clip, "_logits", recording_logits)
-        _tiny_clip.write_backbone(folder, FEW_STEPS)
+        patch.setattr(tiny_clip, "_logits", recording_logits)
+        tiny_clip.write_backbone(folder, FEW_STEPS)
     model, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{folder}")
     tokenizer = open_clip.get_tokenizer(f"local-dir:{folder}")
     return SimpleNamespace(
         model=model.eval(),
         preprocess=preprocess,
-        prompts=tokenizer([f"a photo of a {name}." for name in _digits.CLASS_NAMES]),
+        prompts=tokenizer([f"a photo of a {name}." for name in digits_module.CLASS_NAMES]),
         **vars(seen),
     )
 
@@ -83,24 +84,24 @@ def test_each_client_digit_is_painted_five_times(client_images):
 
 
 def test_class_names_describe_their_images(client_images):
-    _, digits = _digits.split_digits()
+    _, digits = digits_module.split_digits()
     value_of = {ink.tobytes(): value for ink, value in zip(digits.ink, digits.values, strict=True)}
     for name, pixels in client_images:
         hue, digit = name.split("_")
-        assert digit == _digits.DIGIT_NAMES[value_of[ink_of(pixels)]]
+        assert digit == digits_module.DIGIT_NAMES[value_of[ink_of(pixels)]]
         degrees = 360 * colorsys.rgb_to_hsv(*pixels.mean(axis=(0, 1)))[0]
-        assert abs((degrees - _digits.HUE_DEGREES[hue] + 180) % 360 - 180) < 50
+        assert abs((degrees - digits_module.HUE_DEGREES[hue] + 180) % 360 - 180) < 50
 
 
 def test_backbone_trains_on_no_client_digit(backbone, client_images):
     trained_on = {ink_of(pixels) for pixels in as_pixels(torch.cat(backbone.batches), backbone.model)}
-    own_digits, _ = _digits.split_digits()
+    own_digits, _ = digits_module.split_digits()
     assert trained_on <= {ink.tobytes() for ink in own_digits.ink}
     assert trained_on.isdisjoint(ink_of(pixels) for _, pixels in client_images)
 
 
 def test_images_are_the_same_each_time(image_folder, tmp_path):
-    _digits.write_images(tmp_path)
+    digits_module.write_images(tmp_path)
     assert contents(tmp_path) == contents(image_folder)
 
 
@@ -111,7 +112,7 @@ def test_backbone_neither_reads_nor_moves_the_global_generator(tmp_path):
         folder.mkdir()
         with torch.random.fork_rng([]):
             before = torch.manual_seed(seed).get_state()
-            _tiny_clip.write_backbone(folder, steps=2)
+            tiny_clip.write_backbone(folder, steps=2)
             assert torch.equal(torch.get_rng_state(), before)
         written.append(contents(folder))
     assert written[0] == written[1]
@@ -122,7 +123,7 @@ def test_loaded_backbone_gives_the_logits_of_the_trained_one(backbone):
     batch = backbone.batches[0]
     images = [backbone.preprocess(Image.fromarray(pixels)) for pixels in as_pixels(batch, backbone.model)]
     loaded, _ = backbone.model.get_logits(torch.stack(images), backbone.prompts)
-    trained = _tiny_clip._logits(backbone.trained, batch, backbone.prompts)
+    trained = tiny_clip._logits(backbone.trained, batch, backbone.prompts)
     assert backbone.prompts.shape == (100, 77)
     torch.testing.assert_close(loaded, trained, atol=1e-4, rtol=0)
 
@@ -131,6 +132,6 @@ def test_loaded_backbone_gives_the_logits_of_the_trained_one(backbone):
 def test_a_few_steps_beat_guessing_on_client_images(backbone, client_images):
     sample = client_images[::20]
     images = torch.stack([backbone.preprocess(Image.fromarray(pixels)) for _, pixels in sample])
-    labels = torch.tensor([_digits.CLASS_NAMES.index(name.replace("_", " ")) for name, _ in sample])
+    labels = torch.tensor([digits_module.CLASS_NAMES.index(name.replace("_", " ")) for name, _ in sample])
     logits, _ = backbone.model.get_logits(images, backbone.prompts)
     assert cross_entropy(logits, labels) < np.log(100) - 0.5

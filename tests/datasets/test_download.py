@@ -16,7 +16,7 @@ import pytest
 from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY, UserError
-from fed._data_command import data
+from fed.cli.data import data
 
 SPLIT = json.dumps({split: [["a/1.jpg", 0, "a"]] for split in ("train", "val", "test")}).encode()
 
@@ -170,7 +170,7 @@ def test_cifar_downloads_on_first_use(tmp_path, serve, monkeypatch, name, labels
     dataset = record(cfg)
     assert [(item.label, item.classname) for item in dataset.test] == [(1, "dog"), (0, "cat")]
     assert np.array_equal(dataset.train_x[1].pixels, planes[1].transpose(1, 2, 0))
-    assert record._status(tmp_path)[0] == "ready"
+    assert record.status(tmp_path)[0] == "ready"
 
     monkeypatch.setattr(source, "url", serve(None))
     (tmp_path / source.base_folder / "test").write_bytes(b"")

@@ -118,7 +118,7 @@ def test_a_kept_folder_gives_the_clean_ones_split_and_each_oddity_is_reported(tm
 
     def contents(dataset):
         splits = dataset.train_x, dataset.val, dataset.test
-        return [[(item._identity, item.label, item.classname) for item in split] for split in splits]
+        return [[(item.identity, item.label, item.classname) for item in split] for split in splits]
 
     assert contents(load(kept)) == contents(load(clean))
     reported = {message.split(", ")[0].removeprefix(f"Not read: {kept}/") for message in caplog.messages}
@@ -140,7 +140,7 @@ def test_unreadable_images_are_listed_together_and_may_be_skipped(tmp_path, capl
 
 @pytest.mark.parametrize(("limit", "words"), [("MOST_CLASSES", "3 classes"), ("MOST_CLIENTS", "2 clients")])
 def test_a_limit_is_met_before_any_image_is_read(tmp_path, monkeypatch, limit, words):
-    monkeypatch.setattr(f"fed._limits.{limit}", 1)
+    monkeypatch.setattr(f"fed.utils.limits.{limit}", 1)
     monkeypatch.setattr(image_folder, "read_pictures", None)
     with pytest.raises(UserError, match=f"{words}, past the limit of 1"):
         load(write_images(tmp_path, SITES, each=1))

@@ -75,7 +75,7 @@ def test_the_classes_are_those_that_timm_lists_for_both_a_and_r():
 )
 def test_every_set_has_the_same_86_labels(root, name, sizes, first):
     dataset = load(name, root)
-    sets = [dataset.train_x, dataset.test, *dataset._shifted_sets().values()]
+    sets = [dataset.train_x, dataset.test, *dataset.shifted_sets().values()]
     assert [len(items) for items in sets] == [86 * each for each in (*sizes, 2, 1, 3)]
     assert all(place_of(item) == int(_PLACES[item.label]) for items in sets for item in items)
     assert (dataset.train_x[0].classname, dataset.official_split) == (first, True)
@@ -113,7 +113,7 @@ def test_what_is_missing_or_unsafe_is_named(root, tmp_path):
     copy = shutil.copytree(root, tmp_path / "data")
     shutil.rmtree(copy / "imagenet-rendition/imagenet-r" / _WORDNET_IDS[3])
     with pytest.raises(UserError, match=f"imagenet-r lacks the class folder {_WORDNET_IDS[3]}"):
-        load("ImageNet86", copy)._shifted_sets()
+        load("ImageNet86", copy).shifted_sets()
     for content in (pickle.dumps(Intruder()), (copy / "imagenet32/val_data").read_bytes()[:999]):
         (copy / "imagenet32/val_data").write_bytes(content)
         with pytest.raises(UserError, match="val_data is not a file of ImageNet32"):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fed import UserError
-from fed.datasets._tables import read_image_table
+from fed.datasets.reading.tables import read_image_table
 from support import load_own, understood, write_images
 
 PLACES = ["north/crème", "north/tea, green", "south/crème", "south/tea, green"]
@@ -34,7 +34,7 @@ def written(table, **dialect):
 
 
 def contents(dataset):
-    return dataset.train_x, dataset.val, dataset.test, dataset._domains
+    return dataset.train_x, dataset.val, dataset.test, dataset.site_names
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
 import support
-from fed.evaluation import _scoring
+from fed.evaluation import scoring
 
 
 @pytest.fixture(scope="session")
@@ -15,13 +15,13 @@ def sites(tmp_path_factory):
 @pytest.fixture
 def scored(monkeypatch):
     """The files and the probabilities of each test set, as the evaluator counts it."""
-    seen, count = [], _scoring.measure
+    seen, count = [], scoring.measure
 
     def watch(scores, examples, classes):
         seen.append(([example.picture.source for example in examples], scores))
         return count(scores, examples, classes)
 
-    monkeypatch.setattr(_scoring, "measure", watch)
+    monkeypatch.setattr(scoring, "measure", watch)
     return seen
 
 

@@ -7,7 +7,7 @@ import filelock
 import pytest
 
 import support
-from fed._cli import main
+from fed.cli.main import main
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from PIL import Image
 
 import support
 from fed import Predictor, UserError
-from fed._cli import main
-from fed._storage import read_tensors
-from fed.deploy import _predictor
+from fed.cli.main import main
+from fed.predict import predictor as predictor_module
+from fed.utils.storage import read_tensors
 
 SITES = ["east", "north", "south"]
 
@@ -46,7 +46,7 @@ def assert_as_scored(predictor, files, expected, tolerance=1e-5):
 def test_a_clients_predictions_and_its_exports_are_the_evaluators(run, scored, tmp_path, monkeypatch, trainer, keys):
     folder = run(*keys, trainer=trainer)
     monkeypatch.setenv("FEDPROMPT_CACHE", str(tmp_path / "empty"))
-    monkeypatch.setattr(_predictor, "_IMAGES_AT_ONCE", 3)
+    monkeypatch.setattr(predictor_module, "_IMAGES_AT_ONCE", 3)
     for files, scores in scored[-3:]:
         site = files[0].split("/")[-3]
         assert_as_scored(Predictor(folder, client=site), files, scores)

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fed import DatasetBase, Datum, UserError
-from fed._config import resolve
-from fed.evaluation._by_class import class_runs
-from fed.evaluation._protocols import make_federation, summarise
+from fed.evaluation.by_class import class_runs
+from fed.evaluation.protocols import make_federation, summarise
+from fed.settings.config import resolve
 
 # The number of classes, and of each client's, in FedTPG's benchmark.
 NINE = {

@@ -6,8 +6,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import support
-from fed import _tracking
-from fed.data._partitions import PARTITIONS
+from fed.data.partitions import PARTITIONS
+from fed.runs import tensorboard as tensorboard_module
 from support import CLASSES, write_images
 
 OFFICIAL = ["PROTOCOL", "official", "FED.ROUNDS", 2, "FED.FINETUNE_EPOCHS", 1]
@@ -80,6 +80,6 @@ def test_tensorboard_gets_the_course_and_the_scores_if_it_is_installed(train, tm
         expected = {one["round"]: one[figure] for one in results["rounds"]["PromptFL"]}
         assert {one.step: one.value for one in events.Scalars(f"{figure}/PromptFL")} == pytest.approx(expected)
     assert events.Scalars("test ooc/COTE")[0].value == pytest.approx(results["methods"]["COTE"]["ooc"])
-    monkeypatch.setattr(_tracking, "find_spec", lambda _: None)
+    monkeypatch.setattr(tensorboard_module, "find_spec", lambda _: None)
     assert train("without")["methods"] == results["methods"]
     assert not (tmp_path / "without/tensorboard").exists()

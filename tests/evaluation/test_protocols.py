@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from fed import DatasetBase, Datum, UserError
-from fed._config import resolve
-from fed.evaluation._protocols import make_federation, summarise
+from fed.evaluation.protocols import make_federation, summarise
+from fed.settings.config import resolve
 
 
 def items(count, seed, classes=10):

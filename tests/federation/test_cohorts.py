@@ -6,10 +6,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from fed import TRAINER_REGISTRY, Prompt, Trainer, UserError
-from fed.clip._memory import Budget
-from fed.clip._text import TextEncoder
-from fed.federation import _client
-from fed.federation._model import Model
+from fed.clip.memory import MemoryBudget
+from fed.clip.text import TextEncoder
+from fed.federation import client
+from fed.federation.trainer_pool import TrainerPool
 from support import assert_same_run, stored_tensors
 
 UNEQUAL = ["PROTOCOL", "official", "FED.PARTITION", "dirichlet", "FED.NUM_CLIENTS", 3, "FED.ROUNDS", 2]
@@ -19,8 +19,8 @@ UNEQUAL += ["FED.ALPHA", 1, "DATALOADER.TRAIN_X.BATCH_SIZE", 3]
 @pytest.fixture
 def calls(monkeypatch):
     """How many prompts each shared call of the tower has held."""
-    sizes, encode = [], TextEncoder._encode_each
-    monkeypatch.setattr(TextEncoder, "_encode_each", lambda text, some: sizes.append(len(some)) or encode(text, some))
+    sizes, encode = [], TextEncoder.encode_each
+    monkeypatch.setattr(TextEncoder, "encode_each", lambda text, some: sizes.append(len(some)) or encode(text, some))
     return sizes
 
 
@@ -35,7 +35,7 @@ def both_ways(train, tmp_path, monkeypatch, calls):
         together = train("together", *UNEQUAL, *keys, **options)
         assert len(set(calls)) > 1 < max(calls)  # the smaller clients finish first
         calls.clear()
-        monkeypatch.setattr(Model, "cohort_size", lambda *_: 1)
+        monkeypatch.setattr(TrainerPool, "cohort_size", lambda *_: 1)
         in_turn = train("in turn", *UNEQUAL, *keys, **options)
         assert set(calls) == {1}
         assert_alike(tmp_path / "together", tmp_path / "in turn", (together, in_turn))
@@ -72,11 +72,11 @@ def test_each_client_keeps_its_own_random_draws(both_ways, registering):
 def test_prompts_of_other_classes_and_lengths_share_a_call_and_no_nan(clip):
     contexts = [torch.randn(length, 16, requires_grad=True) for length in (4, 2, 7)]
     prompts = list(map(Prompt, contexts, [("cat.", "maple tree."), ("cat.",), ("rose.", "a blue whale.", "cat.")]))
-    shared, plain = clip.text._encode_each(prompts), list(map(clip.text._encode_plainly, prompts))
+    shared, plain = clip.text.encode_each(prompts), list(map(clip.text.encode_plainly, prompts))
     torch.testing.assert_close(shared, plain, rtol=0, atol=1e-5)
     gradients = [torch.autograd.grad(torch.cat(one)[:, 0].sum(), contexts) for one in (shared, plain)]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
-    poisoned = clip.text._encode_each([prompts[0], prompts[1].with_context(torch.full((2, 16), torch.nan)), prompts[2]])
+    poisoned = clip.text.encode_each([prompts[0], prompts[1].with_context(torch.full((2, 16), torch.nan)), prompts[2]])
     assert [bool(one.isfinite().all()) for one in poisoned] == [True, False, True]
 
 
@@ -93,7 +93,7 @@ def test_the_high_branch_and_fine_tuning_share_calls(train, monkeypatch, calls):
 
 def test_a_cohort_stopped_between_two_of_its_files_resumes_to_the_unbroken_result(train, tmp_path, monkeypatch):
     train("unbroken", *UNEQUAL)
-    written, write = [], _client.write_tensors
+    written, write = [], client.write_tensors
 
     def stop_at_the_second(path, tensors):
         if len(written) == 1:
@@ -101,7 +101,7 @@ def test_a_cohort_stopped_between_two_of_its_files_resumes_to_the_unbroken_resul
         written.append(write(path, tensors))
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(_client, "write_tensors", stop_at_the_second)
+        patch.setattr(client, "write_tensors", stop_at_the_second)
         train("broken", *UNEQUAL)
     train("broken", *UNEQUAL)
     assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
@@ -124,7 +124,7 @@ def test_running_out_of_memory_shrinks_the_chunks_and_changes_nothing(train, tmp
 
 
 def test_a_budget_halves_until_the_work_fits_and_then_gives_up_clearly():
-    budget, tried = Budget(torch.device("cpu"), 1), []
+    budget, tried = MemoryBudget(torch.device("cpu"), 1), []
 
     def work(most):
         tried.append(budget.count(1e7, at_most=64))

@@ -7,11 +7,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fed import TRAINER_REGISTRY, Backbone, Batch, Classes
-from fed.clip._crops import Crops
-from fed.federation._model import Model
-from fed.federation._optimisation import Optimisation
-from fed.testing._tiny import make_deployed
-from fed.trainers.adapters._tuning import marginal_entropy, tune_singly
+from fed.clip.crops import Crops
+from fed.federation.optimisation import Optimisation
+from fed.federation.trainer_pool import TrainerPool
+from fed.testing.tiny import make_deployed
+from fed.trainers.adapters.tuning import marginal_entropy, tune_singly
 from fed.trainers.fedotp import _transport
 from support import CLASSES, make_trainer, tiny_model, tokenizer
 
@@ -42,9 +42,9 @@ def test_a_step_neither_waits_for_the_device_nor_sends_it_anything(clip, far, na
     trainer.clip = far
     if name == "pFedMoAP":  # it reads this count once for each download
         trainer.expert_count = torch.tensor(2)
-    model = Model(trainer, "federated")
+    model = TrainerPool(trainer, "federated")
     pixels = torch.empty(5, 3, 16, 16, device="meta")
-    parts = {part: rows.float() for part, rows in far.image._frozen(pixels, ["blocks", "patches"]).items()}
+    parts = {part: rows.float() for part, rows in far.image.encode_frozen(pixels, ["blocks", "patches"]).items()}
     batch, labels = Batch.of(pixels=pixels, **parts), torch.zeros(5, dtype=torch.long, device="meta")
     optimiser = Optimisation().optimiser(model.parameters, 0.1, {})
     model.backward(classes, batch, labels)  # the first step sends the class names
@@ -87,5 +87,5 @@ def test_a_batch_of_first_steps_equals_those_from_a_shared_forward_pass(clip, mo
         return tune_singly(model, model.local_prompt, Views(), torch.arange(5), **options)
 
     shared = tuned()
-    monkeypatch.setattr("fed.trainers.adapters._tuning._SharedStart", lambda *_: None)
+    monkeypatch.setattr("fed.trainers.adapters.tuning._SharedStart", lambda *_: None)
     torch.testing.assert_close(tuned(), shared, rtol=0, atol=1e-4)

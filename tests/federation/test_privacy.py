@@ -5,8 +5,8 @@ import torch
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from fed.federation._messages import Message
-from fed.federation._privacy import NoisyAvg, epsilon
+from fed.federation.messages import Message
+from fed.federation.privacy import NoisyAvg, epsilon
 from support import stored_tensors
 
 

@@ -8,17 +8,17 @@ from torch import nn
 from torch.nn import functional as F
 
 from fed import Classes, Datum, Prompt, Trainer
-from fed._seeding import generator
-from fed.clip._features import ImageFeatures
-from fed.data._images import Picture
-from fed.data._streams import Example
-from fed.federation._client import Client, Common
-from fed.federation._in_process import InProcess
-from fed.federation._loop import Schedule, run_rounds, select
-from fed.federation._messages import Message
-from fed.federation._model import Model
-from fed.federation._optimisation import Optimisation, rates
-from fed.federation._server import FedAvg
+from fed.clip.features import ImageFeatures
+from fed.data.images import Picture
+from fed.data.streams import Example
+from fed.federation.client import Client, ClientSetup
+from fed.federation.in_process import InProcess
+from fed.federation.loop import Schedule, run_rounds, select
+from fed.federation.messages import Message
+from fed.federation.optimisation import Optimisation, rates
+from fed.federation.server import FedAvg
+from fed.federation.trainer_pool import TrainerPool
+from fed.utils.seeding import generator
 from support import CLASSES
 
 
@@ -86,8 +86,8 @@ def make_clients(clip, images, tmp_path):
         files = [(path, CLASSES.index(path.parent.name)) for path in sorted(images.rglob("*.png"))]
         examples = [Example(Picture.of(Datum(str(path))), label) for path, label in files]
         data = {"a": examples[10:34], "b": examples[34:42], "c": examples[50:90]}
-        model = Model(Biased(clip, None), mode)
-        common = Common(model, ImageFeatures(clip, tmp_path), Optimisation(optimiser, batch_size=8), seed=1)
+        model = TrainerPool(Biased(clip, None), mode)
+        common = ClientSetup(model, ImageFeatures(clip, tmp_path), Optimisation(optimiser, batch_size=8), seed=1)
         clients = {name: Client(name, own, Classes(CLASSES), common, tmp_path / name) for name, own in data.items()}
         return clients, FedAvg(model.initial_shared)
 
@@ -110,7 +110,7 @@ def test_the_loop_equals_separate_models_with_their_own_optimisers(clip, make_cl
             model.ctx.data = shared.clone()
             optimisers[name].param_groups[0]["lr"] = 0.01 * (1 + math.cos(math.pi * (number - 1) / 4)) / 2
             for rows in [*rng.permutation(size).reshape(-1, 8), *rng.permutation(size).reshape(-1, 8)]:
-                text = clip.text._encode_plainly(Prompt(model.ctx, CLASSES))
+                text = clip.text.encode_plainly(Prompt(model.ctx, CLASSES))
                 logits = math.exp(3) * clients[name]._images.features[rows] @ text.T + model.bias
                 optimisers[name].zero_grad()
                 F.cross_entropy(logits, clients[name]._labels[rows]).backward()
@@ -154,7 +154,7 @@ def test_a_round_goes_on_without_a_client_that_does_not_answer(make_clients, tmp
 
 def test_a_checkpoint_rewrites_only_the_clients_that_changed(make_clients, tmp_path, monkeypatch):
     written = []
-    monkeypatch.setattr("fed.federation._state.write_tensors", lambda path, _: written.append(path.parent.name))
+    monkeypatch.setattr("fed.federation.state.write_tensors", lambda path, _: written.append(path.parent.name))
     clients, server = make_clients()
     run_rounds(server, InProcess(clients), Schedule([0.01] * 5, 1, 1, 0.3, 0), tmp_path / "each round")
     assert written == [select(list(clients), 0.3, 1, number)[0] for number in range(1, 6)]

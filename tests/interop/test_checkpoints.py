@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import support
 from fed import UserError
-from fed._cli import main
-from fed._storage import read_tensors
-from fed.federation._client import Client
-from fed.interop import _checkpoints
-from fed.testtime._hook import Hook
+from fed.cli.main import main
+from fed.federation.client import Client
+from fed.runs import coop_checkpoints
+from fed.testtime.hook import Hook
+from fed.utils.storage import read_tensors
 from support import CLASSES
 
 CTX = 0.05 * torch.randn(16, 16, generator=torch.Generator().manual_seed(0))
@@ -27,7 +27,7 @@ def write_as_coop(folder, clip, ctx=CTX, epoch=7, name="", **extra):
     optimiser = torch.optim.SGD([parameter], lr=0.0, momentum=0.9)
     parameter.grad = torch.ones_like(parameter)
     optimiser.step()
-    start = clip._model.token_embedding.weight[49406].half().expand(len(CLASSES), 1, -1)
+    start = clip.model.token_embedding.weight[49406].half().expand(len(CLASSES), 1, -1)
     state = {"ctx": parameter.data, "token_prefix": start, "token_suffix": torch.zeros(len(CLASSES), 60, 16)}
     scheduler = {"successor": torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 10.0)}
     stored = {"state_dict": state, "epoch": epoch, "optimizer": optimiser.state_dict(), "scheduler": scheduler}
@@ -42,7 +42,7 @@ def shared_of(run, method):
 
 def export(run, destination, *flags):
     main(["export", str(run), str(destination), "--format", "coop", *flags])
-    return torch.load(_checkpoints.find(destination))  # as current torch does by default, which CoOp leaves alone
+    return torch.load(coop_checkpoints.find(destination))  # as current torch does by default, which CoOp leaves alone
 
 
 def test_a_checkpoint_is_the_global_prompt_of_an_adapter(train, clip, tmp_path, monkeypatch):
@@ -70,11 +70,11 @@ def test_federated_training_starts_from_a_checkpoint_known_by_its_content(train,
 
 def test_with_no_epoch_it_is_the_best_or_else_the_last(clip, tmp_path):
     files = [write_as_coop(tmp_path, clip, epoch=epoch) for epoch in (9, 10)]
-    assert _checkpoints.find(tmp_path) == files[1]
+    assert coop_checkpoints.find(tmp_path) == files[1]
     best = write_as_coop(tmp_path, clip, name="model-best.pth.tar")
-    assert _checkpoints.find(tmp_path) == best
-    assert _checkpoints.find(tmp_path, prefer_best=False) == files[1]
-    assert _checkpoints.find(tmp_path / "prompt_learner", 9) == files[0]
+    assert coop_checkpoints.find(tmp_path) == best
+    assert coop_checkpoints.find(tmp_path, prefer_best=False) == files[1]
+    assert coop_checkpoints.find(tmp_path / "prompt_learner", 9) == files[0]
 
 
 def test_resuming_takes_the_epoch_and_the_momentum(train, clip, tmp_path, refusal):
@@ -125,7 +125,7 @@ def test_a_file_cut_anywhere_is_refused(clip, tmp_path_factory, share):
     file = write_as_coop(tmp_path_factory.mktemp("cut"), clip)
     file.write_bytes(file.read_bytes()[: int(share * file.stat().st_size)])
     with pytest.raises(UserError, match="cut short"):
-        _checkpoints.read(file, clip)
+        coop_checkpoints.read(file, clip)
 
 
 def test_an_export_comes_back_whole_and_only_to_its_backbone(train, tmp_path, refusal, capsys):

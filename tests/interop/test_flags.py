@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import support
-from fed._cli import main
-from fed._config import resolve
-from fed._storage import read_tensors
-from fed.federation._client import Client
-from fed.federation._optimisation import rates
+from fed.cli.main import main
+from fed.federation.client import Client
+from fed.federation.optimisation import rates
+from fed.settings.config import resolve
+from fed.utils.storage import read_tensors
 from support import assert_same_run
 
 OFFICIAL = ["PROTOCOL", "official"]

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from checkouts import PLUG_IN, correct_by_us, needs_coop, results_of, write_things
-from fed._cli import main
+from fed.cli.main import main
 from support import ROOT, SHARED, assert_same_run, needs_shared
 
 pytestmark = needs_coop

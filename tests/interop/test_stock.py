@@ -9,15 +9,15 @@ import torch
 
 from checkouts import COOP, MEND_WARM_UP, correct_by_us, correct_in, needs_coop, results_of
 from fed import Classes
-from fed._cli import main
-from fed._config import resolve
-from fed._storage import read_tensors
-from fed._yaml import flatten, read_yaml
-from fed.clip._backbone import load_backbone
-from fed.clip._batch import Batch
-from fed.federation._model import Model
-from fed.interop import _checkpoints
-from fed.interop._keys import DASSL_OPTIONS
+from fed.cli.main import main
+from fed.clip.backbone import load_backbone
+from fed.clip.batch import Batch
+from fed.federation.trainer_pool import TrainerPool
+from fed.runs import coop_checkpoints
+from fed.settings.config import resolve
+from fed.settings.dassl_keys import DASSL_OPTIONS
+from fed.settings.values import flatten, read_yaml
+from fed.utils.storage import read_tensors
 from support import CLASSES, make_trainer
 
 pytestmark = needs_coop
@@ -68,14 +68,14 @@ def ours(coop, output, trainer, *extra):
 
 
 def stored(coop, folder, epoch):
-    return _checkpoints.read(_checkpoints.find(folder, epoch), load_backbone(str(coop.backbone))).tensors
+    return coop_checkpoints.read(coop_checkpoints.find(folder, epoch), load_backbone(str(coop.backbone))).tensors
 
 
 def test_the_same_logits_and_gradients(coop, stock):
     clip, classes = load_backbone(str(coop.backbone)), Classes(tuple(name.replace("_", " ") for name in CLASSES))
     pixels, labels, logits, gradients = torch.load(stock / "start/step.pt")
-    batch = Batch.of(features=clip._model.encode_image(pixels, normalize=True))
-    model = Model(make_trainer(clip, stock.name), "centralised")
+    batch = Batch.of(features=clip.model.encode_image(pixels, normalize=True))
+    model = TrainerPool(make_trainer(clip, stock.name), "centralised")
     torch.testing.assert_close(
         model.logits(stored(coop, stock / "start", 0), classes, batch), logits, rtol=0, atol=1e-4
     )
@@ -107,8 +107,8 @@ def test_a_stock_checkpoint_scores_the_same_here(coop, stock, tmp_path):
     ("trainer", "keys"), [("CoOp", ["TRAINER.COOP.CLASS_TOKEN_POSITION", "middle"]), ("CoCoOp", [])]
 )
 def test_an_export_scores_the_same_in_stock_coop(coop, tmp_path, capsys, monkeypatch, trainer, keys):
-    logits, score = [], Model.logits
-    monkeypatch.setattr(Model, "logits", lambda *arguments: logits.append(score(*arguments)) or logits[-1])
+    logits, score = [], TrainerPool.logits
+    monkeypatch.setattr(TrainerPool, "logits", lambda *arguments: logits.append(score(*arguments)) or logits[-1])
     ours(coop, tmp_path / "run", trainer, f"TRAINER.{trainer.upper()}.N_CTX", 5, *keys)
     main(["export", str(tmp_path / "run"), str(tmp_path / "for CoOp"), "--format", "coop"])
     advice = shlex.split(capsys.readouterr().out.splitlines()[-1])

@@ -5,15 +5,15 @@ from itertools import count
 
 import pytest
 
-from fed._config import pairs
-from fed._log import Log
-from fed.remote import _sites
-from fed.remote._backend import Patience
-from fed.remote._link import News
-from fed.remote._server import ServerRun
-from fed.remote._settings import own_values, server_config
-from fed.remote._site import Site
-from fed.remote._wire import pack, unpack
+from fed.remote import sites
+from fed.remote.backend import ServerRun
+from fed.remote.link import News
+from fed.remote.settings import own_values, server_config
+from fed.remote.site import Site
+from fed.remote.transport import Patience
+from fed.remote.wire import pack, unpack
+from fed.settings.config import pairs
+from fed.utils.log import Log
 from machines import SMALL, write_sites
 
 SITES = "east", "north", "south"
@@ -52,12 +52,12 @@ class Network:
 
     @contextmanager
     def _connect(self, folder, names):
-        yield _sites.Sites(self, names)
+        yield sites.Sites(self, names)
 
 
 @pytest.fixture
 def network(tmp_path, backbone, monkeypatch):
-    monkeypatch.setattr(_sites, "_POLL_SECONDS", 0.001)
-    monkeypatch.setattr("fed.remote._backend._GRACE_SECONDS", 0)
+    monkeypatch.setattr(sites, "_POLL_SECONDS", 0.001)
+    monkeypatch.setattr("fed.remote.transport._GRACE_SECONDS", 0)
     with ExitStack() as stack:
         yield Network(tmp_path, backbone, stack)

@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fed._cli import main
-from fed.federation._messages import Message
-from fed.remote._replies import check_description, check_scores
-from fed.remote._wire import pack, unpack
+from fed.cli.main import main
+from fed.federation.messages import Message
+from fed.remote.replies import check_description, check_scores
+from fed.remote.wire import pack, unpack
 
 JSON = st.recursive(
     st.none() | st.integers() | st.text(),
@@ -90,7 +90,7 @@ def test_a_server_refuses_before_it_waits_for_anyone(keys, backbone, tmp_path, r
     ],
 )
 def test_a_site_refuses_before_it_connects(keys, images, tmp_path, refusal, monkeypatch, words, cause):
-    monkeypatch.setattr("fed.remote._node.Node", None)
+    monkeypatch.setattr("fed.remote.node.Node", None)
     usual = ["--server", "127.0.0.1", "--data", str(images), "--output-dir", str(tmp_path / "run")]
     assert cause in refusal(main, ["site", *usual, *words.replace("KEYS", str(keys)).split()])
 

@@ -9,15 +9,15 @@ import psutil
 import pytest
 
 from fed import Predictor
-from fed._cli import main
-from fed._storage import read_tensors
-from fed.remote._wire import unpack
+from fed.cli.main import main
+from fed.remote.wire import unpack
+from fed.utils.storage import read_tensors
 from machines import Machines, assert_same_tensors, results_of, simulate, until
 from support import CLASSES
 
 RECORDING = """
 import itertools, pathlib
-from fed.remote._link import Link
+from fed.remote.link import Link
 exchange, numbers = Link.exchange, itertools.count()
 def recording(self, *arguments):
     news = exchange(self, *arguments)
@@ -29,7 +29,7 @@ Link.exchange = recording
 # After the work of that round, and before its reply.
 HANGING = """
 import time
-from fed.remote._site import Site
+from fed.remote.site import Site
 answer = Site.answer
 def hanging(self, message):
     reply = answer(self, message)
@@ -91,7 +91,7 @@ def test_flower_lets_in_only_registered_sites_and_only_to_the_fleet_routes(machi
     (machines.keys / "allowed" / "south.pub").unlink()
     main(["keys", str(tmp_path / "other"), "north", "--host", "127.0.0.1"])
     server = machines.server("--trainer", "PromptFL")
-    stranger = machines.site("south", code="from fed.remote import _node\n_node._REFUSAL_SECONDS = 0")
+    stranger = machines.site("south", code="from fed.remote import config_node\n_node._REFUSAL_SECONDS = 0")
     misled = machines.site("north", "--key", tmp_path / "other/to-send/north.key")
     misled.ends(2)
     assert "is not the one in this site's key" in misled.output

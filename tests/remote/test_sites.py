@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from fed import TRAINER_REGISTRY, Predictor, UserError
-from fed._cli import main
-from fed._storage import read_tensors
-from fed.federation._messages import Message
-from fed.federation._server import FedAvg
+from fed.cli.main import main
+from fed.federation.messages import Message
+from fed.federation.server import FedAvg
+from fed.utils.storage import read_tensors
 from machines import assert_same_tensors, results_of, simulate
 from support import CLASSES, write_backbone, write_images
 
@@ -99,7 +99,7 @@ def test_a_round_that_came_too_late_is_undone(network, monkeypatch, restarts):
     results = network.run(trainer="FedOTP", deadline=3)
     assert attendance(results, "FedOTP") == [3, 2, 3]
     assert "FedOTP went without some site in these rounds: 2." in results["notes"]
-    monkeypatch.setattr("fed.federation._loop.select", lambda all, _, __, number: ["0", "2"] if number == 2 else all)
+    monkeypatch.setattr("fed.federation.loop.select", lambda all, _, __, number: ["0", "2"] if number == 2 else all)
     assert_as_simulated(network, "FedOTP")
 
 
@@ -211,10 +211,10 @@ def test_a_sites_folder_is_not_mixed_with_another_run(network, tmp_path):
 
 
 def test_a_site_loads_clip_and_encodes_its_images_once(network, monkeypatch):
-    from fed.remote import _site
+    from fed.remote import site as site_module
 
-    loads, load = [], _site.backbone_of
-    monkeypatch.setattr(_site, "backbone_of", lambda *arguments: loads.append(1) or load(*arguments))
+    loads, load = [], site_module.backbone_of
+    monkeypatch.setattr(site_module, "backbone_of", lambda *arguments: loads.append(1) or load(*arguments))
     network.run()
     assert len(loads) == 3
     assert results_of(network.folder / "east")["images_encoded"] == 20 + 10

@@ -10,9 +10,9 @@ import pytest
 from matplotlib.figure import Figure
 
 import support
-from fed._cli import main
-from fed._yaml import load_yaml, shipped
-from fed.clip._weights import openai_model
+from fed.cli.main import main
+from fed.clip.weights import openai_model
+from fed.settings.values import load_yaml, shipped
 
 UNTUNED = {"method": "PromptFL", "trainer": "TRAINER.PROMPTFL", "personalised": False, "adapter": "TTA.COTE"}
 NASTY = "=1+1 <img src=x> [a]&b_c|{d}% $e^$ #"

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import support
 from fed import Backbone, Classes, Prompt, UserError
-from fed.federation._model import Model
+from fed.federation.trainer_pool import TrainerPool
 from support import assert_same_values_and_gradients, make_trainer, random_batch, stir, text_features, tokenizer
 
 NAMES = ("cat", "maple tree", "Boeing 737-800")
@@ -32,7 +32,7 @@ def test_coop_at_each_name_position(clip, position, form, per_class):
 
 def test_a_context_made_of_words_starts_as_zero_shot_clip(clip):
     trainer, batch = make_trainer(clip, "CoOp", CTX_INIT="a_photo_of_a", CSC=True), random_batch(clip)
-    texts = clip._model.encode_text(tokenizer()(sentences("a photo of a {}.")), normalize=True)
+    texts = clip.model.encode_text(tokenizer()(sentences("a photo of a {}.")), normalize=True)
     assert trainer.ctx.shape == (4, 16)
     torch.testing.assert_close(trainer.logits(KNOWN, batch), clip.logit_scale * batch.features @ texts.T)
 
@@ -58,7 +58,7 @@ def test_cocoop_equals_a_loop_over_images(clip):
 def test_kgcoop_adds_eight_times_the_mean_cosine_distance(clip):
     trainer, batch, labels = make_trainer(clip, "KgCoOp"), random_batch(clip, 3), torch.tensor([2, 0, 1])
     learned = text_features(clip, [trainer.ctx] * 3, sentences("X X X X {}."))
-    hand_written = clip._model.encode_text(tokenizer()(sentences(KNOWN.template)))
+    hand_written = clip.model.encode_text(tokenizer()(sentences(KNOWN.template)))
     expected = F.cross_entropy(clip.logit_scale * batch.features @ learned.T, labels)
     expected += 8 * (1 - F.cosine_similarity(learned, hand_written).mean())
     assert_same_values_and_gradients(trainer.loss(KNOWN, batch, labels).mean(), expected, trainer)
@@ -68,11 +68,11 @@ def test_kgcoop_adds_eight_times_the_mean_cosine_distance(clip):
 @pytest.mark.parametrize("depth", [1, 2, 3])
 def test_maple_equals_both_towers_written_out(depth, shares_prefix):
     clip = support.tiny_backbone()
-    clip.text._shares_prefix = shares_prefix
+    clip.text.shares_prefix = shares_prefix
     trainer, batch, tower = (
         stir(make_trainer(clip, "MaPLe", PROMPT_DEPTH=depth)),
         random_batch(clip),
-        clip._model.visual,
+        clip.model.visual,
     )
     texts = text_features(clip, [trainer.ctx] * 3, sentences("X X of a {}."), trainer.deep)
     visual = [couple(prompt) for couple, prompt in zip(trainer.couplings, [trainer.ctx, *trainer.deep], strict=True)]
@@ -91,7 +91,7 @@ def test_maple_equals_both_towers_written_out(depth, shares_prefix):
 
 def test_maple_starts_from_its_words_and_goes_no_deeper_than_the_towers(clip):
     trainer = make_trainer(clip, "MaPLe")
-    assert torch.equal(trainer.ctx, clip._model.token_embedding.weight[tokenizer().encode("a photo")])
+    assert torch.equal(trainer.ctx, clip.model.token_embedding.weight[tokenizer().encode("a photo")])
     first, second, third = (couple.weight for couple in trainer.couplings)
     assert torch.equal(second, third) and second is not third and not torch.equal(first, second)
     assert "3 blocks deep" in trainer.notes[0]
@@ -100,7 +100,7 @@ def test_maple_starts_from_its_words_and_goes_no_deeper_than_the_towers(clip):
 def test_fedtpg_equals_its_four_steps(clip):
     trainer, batch = stir(make_trainer(clip, "FedTPG")), random_batch(clip)
     generator, attention = trainer.generator, trainer.generator.attention
-    names = generator.name_norm(clip._model.encode_text(tokenizer()(NAMES), normalize=True))
+    names = generator.name_norm(clip.model.encode_text(tokenizer()(NAMES), normalize=True))
     inputs = generator.query_norm(generator.queries), names, names
     query, key, value = map(F.linear, inputs, attention.in_proj_weight.chunk(3), attention.in_proj_bias.chunk(3))
     heads = [slice(first, first + 4) for first in range(0, 16, 4)]
@@ -132,6 +132,6 @@ def test_values_trained_and_uploaded_on_vit_b16():
         "FedCSAP": 4_206_080 + 2 * 2 * 3584 * 224 + 4 * (3584 + 1) * 512,
     }
     for name, count in published.items():
-        model = Model(make_trainer(clip, name), "federated")
+        model = TrainerPool(make_trainer(clip, name), "federated")
         assert sum(tensor.numel() for tensor in model.parameters.values()) == count
         assert sum(tensor.numel() for tensor in model.shared().values()) == count

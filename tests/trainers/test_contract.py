@@ -1,6 +1,6 @@
 """Registering one of our trainers enrols it here."""
 
-from fed.testing._trainers import TrainerContract
+from fed.testing.trainers import TrainerContract
 
 
 class TestOurs(TrainerContract):

@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 import support
 from fed import Backbone, Classes, UserError
-from fed.federation._model import Model
+from fed.federation.trainer_pool import TrainerPool
 from fed.trainers.fedcsap import _redundancy
 from support import CLASSES, assert_same_values_and_gradients, make_trainer, random_batch, stir, text_features
 
@@ -13,7 +13,7 @@ KNOWN, LABELS = Classes(CLASSES), torch.tensor([0, 1, 2, 3, 4, 5, 0])
 
 
 def block_means(clip, pixels):
-    tower, means = clip._model.visual, []
+    tower, means = clip.model.visual, []
     x = tower._embeds(pixels)
     for block in tower.transformer.resblocks:
         x = block(x)
@@ -36,7 +36,7 @@ def block_means(clip, pixels):
 def test_the_loss_equals_the_papers_equations_image_by_image(clip, options, blocks):
     trainer, batch, losses = stir(make_trainer(clip, "FedCSAP", **options)), random_batch(clip), []
     means = torch.stack(block_means(clip, batch.pixels), 1)[:, blocks]
-    text_context = trainer.generator(clip._model.encode_text(support.tokenizer()(CLASSES), normalize=True))
+    text_context = trainer.generator(clip.model.encode_text(support.tokenizer()(CLASSES), normalize=True))
     for own, feature, label in zip(means, batch.features, LABELS, strict=True):
         if options.get("STYLE") == "image":
             fused = torch.cat([own.mean(0), feature])
@@ -67,7 +67,7 @@ def test_the_redundancy_penalty_by_hand():
 def test_it_starts_as_fedtpg(clip):
     batch, logits = random_batch(clip), []
     for name, options in (("FedTPG", {}), ("FedCSAP", {}), ("FedCSAP", {"ZERO_HEADS": False})):
-        model = Model(make_trainer(clip, name, **options), "federated")
+        model = TrainerPool(make_trainer(clip, name, **options), "federated")
         logits.append(model.logits(model.trainer.state_dict(), KNOWN, batch))
     torch.testing.assert_close(logits[0], logits[1])
     assert not torch.allclose(logits[0], logits[2], atol=1e-2)
@@ -89,7 +89,7 @@ def test_without_visual_tokens_and_the_penalty_it_trains_as_fedtpg(train, tmp_pa
 def test_test_images_get_the_mean_style_of_training_unless_transductive(clip):
     batch = random_batch(clip)
     for style, expected in (("batch", batch[:5]), ("transductive", batch[5:])):
-        model = Model(stir(make_trainer(clip, "FedCSAP", STYLE=style)), "federated", chunk=1)
+        model = TrainerPool(stir(make_trainer(clip, "FedCSAP", STYLE=style)), "federated", chunk=1)
         for rows in (slice(0, 3), slice(3, 5)):
             model.backward(KNOWN, batch[rows], LABELS[rows])
         model.logits(model.shared() | model.personal(), KNOWN, batch[5:])
@@ -105,7 +105,7 @@ def test_a_resnet_gives_its_four_stages():
     batch, tower = random_batch(clip), model.visual
     assert clip.image.block_widths == (8, 16, 32, 64)
     torch.testing.assert_close(batch.blocks[:, :8], tower.layer1(tower.stem(batch.pixels)).mean((2, 3)))
-    assert Model(make_trainer(clip, "FedCSAP"), "federated").backward(KNOWN, batch, LABELS).isfinite()
+    assert TrainerPool(make_trainer(clip, "FedCSAP"), "federated").backward(KNOWN, batch, LABELS).isfinite()
     with pytest.raises(UserError, match="BLOCK_MERGE to join"):
         make_trainer(clip, "FedCSAP", BLOCK_MERGE="mean")
     with pytest.raises(UserError, match="need a ViT"):

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from fed import Classes
-from fed._storage import read_tensors
-from fed.federation._client import Client
-from fed.federation._messages import Message
-from fed.federation._model import Model
+from fed.federation.client import Client
+from fed.federation.messages import Message
+from fed.federation.trainer_pool import TrainerPool
 from fed.trainers.fedotp import _transport
+from fed.utils.storage import read_tensors
 from support import (
     CLASSES,
     assert_same_values_and_gradients,
@@ -112,7 +112,7 @@ def test_pfedmoap_has_the_papers_size(clip, monkeypatch):
 
 def pool_of(clip, places, **options):
     trainer = make_trainer(clip, "pFedMoAP", EXPERTS=3, **options)
-    server = trainer._server(Model(trainer, "federated").initial_shared, True, 1)
+    server = trainer.make_server(TrainerPool(trainer, "federated").initial_shared, True, 1)
     uploads = {name: {"ctx": torch.full_like(trainer.ctx, at)} for name, at in places.items()}
     server.merge({name: Message(upload, {"examples": 1}) for name, upload in uploads.items()})
     return server

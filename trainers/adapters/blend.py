@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from fed import ADAPTER_REGISTRY, Deployed, Option, Stream
-
-from ._priors import CalibratedAdapter, calibrated, class_shares
+from fed.trainers.adapters.priors import CalibratedAdapter, calibrated, class_shares
 
 __all__ = ["Blend"]
 

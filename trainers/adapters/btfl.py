@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from fed import ADAPTER_REGISTRY, Deployed, Option, Stream
-
-from ._priors import CalibratedAdapter, calibrated, class_shares
-from ._tuning import entropy
+from fed.trainers.adapters.priors import CalibratedAdapter, calibrated, class_shares
+from fed.trainers.adapters.tuning import entropy
 
 __all__ = ["BTFL"]
 

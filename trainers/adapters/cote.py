@@ -11,11 +11,10 @@ from torch.nn import functional as F
 from torch.optim import SGD
 
 from fed import ADAPTER_REGISTRY, Deployed, Option, Prompt, Stream
-from fed.clip._together import Routine
-from fed.testtime._adapter import Readings, SteppingAdapter
-
-from ._moda import alignment
-from ._tuning import Tuner, entropy, marginal_entropy, rate, tune_singly
+from fed.clip.cohorts import Routine
+from fed.testtime.adapter import Readings, SteppingAdapter
+from fed.trainers.adapters.moda import alignment
+from fed.trainers.adapters.tuning import Tuner, entropy, marginal_entropy, rate, tune_singly
 
 __all__ = ["COTE"]
 
@@ -42,7 +41,7 @@ class COTE(SteppingAdapter):
         "PHI": Option(-1.0, at_least=0, at_most=1),  # -1: adaptive
     }
 
-    def _predicting(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
+    def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
         options, clip, features = self.options, model.clip, stream.features
         prompts = {"local": model.local_prompt, "global": model.global_prompt, "clip": model.clip_prompt}
 
@@ -62,7 +61,7 @@ class COTE(SteppingAdapter):
             adapted[high] = yield from self._adapt_together(model, prompts[route], features[high])  # Eq. 17
         if len(low):
             start = "clip" if route == "global" else "local"  # Eq. 20
-            adapted[low] = stream._once_each(start, low, partial(self._adapt_singly, model, prompts[start], stream))
+            adapted[low] = stream.once_per_image(start, low, partial(self._adapt_singly, model, prompts[start], stream))
         return adapted.softmax(1), {"psi": psi, "route": route, "high_share": len(high) / len(stream)}
 
     def _adapt_together(self, model: Deployed, start: Prompt, features: Tensor) -> Routine[Tensor]:

@@ -6,10 +6,9 @@ from torch.nn import functional as F
 from torch.optim import Optimizer
 
 from fed import ADAPTER_REGISTRY, Deployed, Option, Stream
-from fed.clip._together import Routine
-from fed.testtime._adapter import Readings, SteppingAdapter
-
-from ._tuning import Tuner, rate
+from fed.clip.cohorts import Routine
+from fed.testtime.adapter import Readings, SteppingAdapter
+from fed.trainers.adapters.tuning import Tuner, rate
 
 __all__ = ["PL"]
 
@@ -24,9 +23,9 @@ class PL(SteppingAdapter):
         "THRESHOLD": Option(0.0, at_least=0, at_most=1),
     }
 
-    def _predicting(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
+    def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
         def as_in_training(contexts: list[Tensor]) -> Optimizer:
-            return model._optimisation.optimiser({"context": contexts[0]}, rate(self.options.LR, model), {})
+            return model.optimisation.optimiser({"context": contexts[0]}, rate(self.options.LR, model), {})
 
         tuner = Tuner(model, model.local_prompt, as_in_training)
         size = model.batch_size if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from fed import ADAPTER_REGISTRY, Deployed, Stream
-
-from ._priors import CalibratedAdapter, calibrated, class_shares
+from fed.trainers.adapters.priors import CalibratedAdapter, calibrated, class_shares
 
 __all__ = ["LocalPrior", "MeanOfPrompts", "PriorEM"]
 

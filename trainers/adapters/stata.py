@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
-
-from ._tuning import START, starting_prompt
+from fed.trainers.adapters.tuning import START, starting_prompt
 
 __all__ = ["StatA"]
 

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from fed import ADAPTER_REGISTRY, Deployed, Option, Stream
-from fed.clip._together import Routine
-from fed.testtime._adapter import Readings, SteppingAdapter
-
-from ._tuning import Tuner, entropy
+from fed.clip.cohorts import Routine
+from fed.testtime.adapter import Readings, SteppingAdapter
+from fed.trainers.adapters.tuning import Tuner, entropy
 
 __all__ = ["TENT"]
 
@@ -25,7 +24,7 @@ class TENT(SteppingAdapter):
         "EPISODIC": False,
     }
 
-    def _predicting(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
+    def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
         options, predictions = self.options, []
         # A ViT has no BatchNorm, so the context stands in for its scales and shifts.
         fresh = partial(Tuner, model, model.local_prompt, partial(torch.optim.Adam, lr=options.LR))

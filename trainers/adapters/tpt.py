@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
-
-from ._tuning import START, marginal_entropy, starting_prompt, tune_singly
+from fed.trainers.adapters.tuning import START, marginal_entropy, starting_prompt, tune_singly
 
 __all__ = ["TPT"]
 
@@ -36,4 +35,4 @@ class TPT(Adapter):
             optimiser=partial(torch.optim.AdamW, lr=options.LR),
             steps=options.STEPS,
         )
-        return stream._once_each(options.START, torch.arange(len(stream)), tuned).softmax(1), {}
+        return stream.once_per_image(options.START, torch.arange(len(stream)), tuned).softmax(1), {}

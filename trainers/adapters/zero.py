@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
-
-from ._tuning import IMAGES_AT_ONCE, START, entropy, starting_prompt, views_kept
+from fed.trainers.adapters.tuning import IMAGES_AT_ONCE, START, entropy, starting_prompt, views_kept
 
 __all__ = ["ZERO"]
 

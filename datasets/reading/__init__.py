@@ -1,0 +1,1 @@
+"""What the dataset loaders share: downloads, split files, folder layouts and tables."""

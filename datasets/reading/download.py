@@ -1,0 +1,107 @@
+"""Downloads. Each is fetched and unpacked in a hidden folder, and takes its real name only when whole."""
+
+import io
+import json
+import shutil
+import sys
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Sequence
+from contextlib import redirect_stderr
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from torchvision.datasets.utils import check_integrity, download_url
+
+from fed import UserError
+from fed.utils.progress import progress
+
+
+@dataclass(frozen=True)
+class Source:
+    url: str
+    gives: tuple[str, ...]  # what it adds to the dataset's folder
+    archive: str = ""  # the archive's file name; without one, the download is itself the file it gives
+    md5: str | None = None
+    within: str = ""  # the folder or inner archive, inside the archive, that holds what it gives
+
+
+def drive(file_id: str) -> str:
+    return f"https://drive.google.com/file/d/{file_id}/view"
+
+
+def download(sources: Sequence[Source], folder: Path) -> None:
+    """Add to the folder whatever it lacks, in order. Nothing already there is replaced."""
+    staging = folder / ".fedprompt-download"
+    for source in sources:
+        if _is_present(source, folder):
+            continue
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(staging.with_suffix(".lock")):
+            if _is_present(source, folder):
+                continue
+            shutil.rmtree(staging, ignore_errors=True)  # left by a killed download
+            staging.mkdir()
+            try:
+                _move_in(_stage(source, folder, staging), source, folder)
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+
+
+def _is_present(source: Source, folder: Path) -> bool:
+    return all((folder / name).exists() for name in source.gives)
+
+
+def _stage(source: Source, folder: Path, staging: Path) -> Path:
+    """The folder that now holds what the source gives."""
+    name = source.archive or source.gives[0]
+    file = folder / name
+    if not check_integrity(file, source.md5):  # else the user has fetched it already
+        file = staging / name
+        _fetch(source, file, folder)
+    try:
+        if not source.archive:
+            if file.suffix == ".json":  # these have no published checksum
+                json.loads(file.read_bytes())
+            return staging
+        content = _unpack(file, staging / "outer") / source.within
+        return _unpack(content, staging / "inner") if content.is_file() else content
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise UserError(
+            f"{name} from {source.url} is damaged or unsafe to unpack ({error}); "
+            f"try again, or put a good copy in {folder}"
+        ) from error
+
+
+def _fetch(source: Source, file: Path, folder: Path) -> None:
+    try:
+        # torchvision draws its download bar even into a log file.
+        with redirect_stderr(sys.stderr if sys.stderr.isatty() else io.StringIO()):
+            download_url(source.url, file.parent, file.name, source.md5)
+    except Exception as error:  # urllib, torchvision and gdown share no narrower base
+        raise UserError(
+            f"could not download {source.url} ({error}); try again, or fetch it yourself as {folder / file.name}"
+        ) from error
+
+
+def _unpack(archive: Path, target: Path) -> Path:
+    description = f"Unpacking {archive.name}"
+    if archive.suffix == ".zip":
+        with zipfile.ZipFile(archive) as zipped:  # it makes no links, and keeps every name inside the target
+            zipped.extractall(target, progress(description, "file", zipped.infolist()))
+    elif hasattr(tarfile, "data_filter"):
+        with tarfile.open(archive) as tar:
+            tar.extractall(target, progress(description, "file", tar), filter="data")
+    else:
+        raise UserError(f"unpacking {archive.name} safely needs Python 3.11.4 or later; upgrade, or unpack it yourself")
+    return target
+
+
+def _move_in(content: Path, source: Source, folder: Path) -> None:
+    if lacking := [name for name in source.gives if not (content / name).exists()]:
+        raise UserError(f"{source.url} holds no {lacking[0]}; find it elsewhere and put it in {folder}")
+    for name in source.gives:
+        if not (folder / name).exists() and not (folder / name).is_symlink():
+            (content / name).rename(folder / name)

@@ -1,0 +1,109 @@
+"""What all datasets in a CoOp data folder share."""
+
+import logging
+from pathlib import Path
+from typing import ClassVar, Self
+
+from yacs.config import CfgNode
+
+from fed import Datum, UserError
+from fed.data.dataset import StoredDataset, data_root
+from fed.datasets.reading.download import Source, download
+from fed.datasets.reading.shot_cache import read_shots
+from fed.datasets.reading.splits import Splits, check_images, check_labels, read_split_file
+
+
+class Record(StoredDataset):
+    """A subclass says where its files lie and come from, and how they list the images."""
+
+    folder: ClassVar[str]  # under the root
+    image_dir: ClassVar[str]  # under the folder
+    sources: ClassVar[tuple[Source, ...]]
+    downloadable: ClassVar[bool] = True  # False where a source is dead, or behind a form
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self.load(data_root(cfg))
+
+    def read(self) -> Splits:
+        raise NotImplementedError
+
+    @classmethod
+    def at(cls, root: Path) -> Self:
+        dataset = cls.__new__(cls)
+        dataset.load(root)
+        return dataset
+
+    def load(self, root: Path) -> None:
+        self.home = root.absolute() / self.folder
+        self.images = self.home / self.image_dir
+        self.origin = self.home  # what to blame for a bad list
+        cure = f"`fedprompt data download {self.title}` " + ("fetches it" if self.downloadable else "says where it is")
+        if not self.home.is_dir():
+            raise UserError(f"there is no {self.home}; set DATA to the folder that holds {self.folder}/, or {cure}")
+        if not self.images.is_dir():
+            raise UserError(f"{self.images} is missing; {cure}")
+        try:
+            splits = self.read()
+        except FileNotFoundError as error:
+            raise UserError(f"{self.describe_missing(error.filename)}; {cure}") from error
+        check_labels(splits, self.origin)
+        super().__init__(splits["train"], val=splits["val"], test=splits["test"])
+
+    def describe_missing(self, file: str) -> str:
+        return f"{file} is missing"
+
+    def stored_shots(self, shots: int, seed: int) -> tuple[list[Datum], list[Datum]] | None:
+        cache = self.home / "split_fewshot" / f"shot_{shots}-seed_{seed}.pkl"
+        if not cache.is_file():
+            return None
+        pools = {"train": self.train_x, "val": self.val} if self.draws_val_shots else {"train": self.train_x}
+        drawn = read_shots(cache, pools, self.images)
+        logging.getLogger(__name__).info("%s: using CoOp's few-shot draw in %s", self.title, cache)
+        return drawn["train"], drawn.get("val", self.val)
+
+    @classmethod
+    def status(cls, root: Path) -> tuple[str, str]:
+        home = root / cls.folder
+        if not home.is_dir() or all(path.name.startswith(".") for path in home.iterdir()):
+            return "absent", "can be downloaded" if cls.downloadable else "must be fetched by hand"
+        try:
+            dataset = cls.at(root)
+        except UserError as error:
+            return "incomplete", str(error)
+        summary = f"{len({item.label for item in dataset.train_x})} classes, {len(dataset.test):,} test images"
+        return "ready", summary if dataset.official_split else f"{summary}; not the official split"
+
+    @classmethod
+    def download_to(cls, root: Path) -> str:
+        if cls.downloadable:
+            download(cls.sources, root / cls.folder)
+            return ""
+        places = [f"  {name}  from {source.url}" for source in cls.sources for name in source.gives]
+        return "\n".join([f"{cls.title} must be fetched by hand. Put these in {root / cls.folder}:", *places])
+
+
+class SplitFileRecord(Record):
+    """CoOp's split file alone decides labels, names and order. Without it, the raw data gets a seeded split."""
+
+    split_file: ClassVar[str]
+
+    def read_raw(self) -> Splits:
+        raise NotImplementedError
+
+    def read(self) -> Splits:
+        file = self.home / self.split_file
+        if file.exists():
+            self.origin = file
+            splits = read_split_file(file, self.images)
+        else:
+            self.official_split = False
+            splits = self.read_raw()
+        check_images(splits, self.origin)
+        return splits
+
+    def describe_missing(self, file: str) -> str:
+        return f"{self.home / self.split_file} is missing, and so is {file}, from which a split could be made"
+
+    def stored_shots(self, shots: int, seed: int) -> tuple[list[Datum], list[Datum]] | None:
+        # A cache was drawn from a split file, so it has nothing to do with a split of ours.
+        return super().stored_shots(shots, seed) if self.official_split else None

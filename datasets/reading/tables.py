@@ -1,0 +1,151 @@
+"""The tables that users write: of images and their labels, and of class names."""
+
+import csv
+import io
+import logging
+import re
+import unicodedata
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from fed import UserError
+from fed.data.class_names import spelling_aside
+from fed.data.files import image_suffixes
+from fed.datasets.reading.layouts import Entry, split_named
+from fed.settings.values import load_yaml
+from fed.utils.text import a_few, composed, read_text
+
+log = logging.getLogger(__name__)
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", "")
+
+_DELIMITERS = ",;\t|"
+_HEADINGS = {  # the first that a table has is taken
+    "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
+    "label": ("label", "class", "classname", "category"),
+    "site": ("site", "client"),
+    "split": ("split", "set", "subset"),
+}
+
+Rows = dict[int, list[str]]  # by line
+
+
+class _Parsed(NamedTuple):
+    """Under one delimiter. A fault matters only once that has proved to be the table's."""
+
+    rows: Rows
+    fault: str = ""
+
+    def whole(self) -> Rows:
+        if self.fault:
+            raise UserError(self.fault)
+        return self.rows
+
+
+def read_image_table(file: Path) -> list[Entry]:
+    """In order of path, whatever the order of the rows. A relative path starts at the table's folder."""
+    rows, columns = _under_headings(file)
+    found: dict[Path, tuple[int, Entry]] = {}
+    for line, row in rows.items():
+        cells = {name: row[at] if at < len(row) else "" for name, at in columns.items()}
+        if empty := [name for name, cell in cells.items() if not cell]:
+            raise UserError(f"line {line} of {file} has no {empty[0]}; fill it in, or remove the line")
+        if not (split := split_named(cells.get("split", ""))) and "split" in cells:
+            raise UserError(f"line {line} of {file} has the split {cells['split']!r}; write train, val or test")
+        path, label, site = _located(file.parent, cells["path"]), cells["label"], cells.get("site", "")
+        entry = Entry(path, composed(label), composed(site), split)
+        first, earlier = found.setdefault(path, (line, entry))
+        if earlier != entry:
+            raise UserError(f"lines {first} and {line} of {file} disagree about {cells['path']}; remove one")
+    if repeats := len(rows) - len(found):
+        log.warning(f"{repeats} lines of {file} repeat an earlier one, and are left out.")
+    return [found[path][1] for path in sorted(found, key=lambda path: list(map(composed, path.parts)))]
+
+
+def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
+    """YAML or JSON, or else two columns. Lines above the first that names one of the labels are headings."""
+    known = set(map(spelling_aside, labels))
+    if file.suffix.lower() in (".yaml", ".yml", ".json"):
+        tree = load_yaml(file, as_text=True)
+        if not (isinstance(tree, dict) and all(isinstance(words, str) for words in tree.values())):
+            raise UserError(f"{file} is no table of class names; write it as `folder: words` lines")
+        pairs = [(label.strip(), words.strip()) for label, words in tree.items()]
+    else:
+        text = read_text(file, "the table of class names")
+        tables = [_parse(file, text, delimiter) for delimiter in _DELIMITERS]
+        rows = max(tables, key=lambda one: len(_naming(one.rows, known))).whole()
+        first = min(_naming(rows, known), default=0)
+        data = {line: row for line, row in rows.items() if line >= first}
+        _require_width(file, data, max([2, *(len(row) for line, row in rows.items() if line < first)]))
+        pairs = [(row[0], "".join(row[1:2])) for row in data.values()]
+    table: dict[str, str] = {}
+    for label, words in pairs:
+        if words and table.setdefault(composed(label), composed(words)) != composed(words):
+            raise UserError(f"{file} gives {label!r} two names; remove one")
+    if not known.intersection(map(spelling_aside, table)):
+        raise UserError(
+            f"{file} names none of the classes, such as {min(labels)!r}; put the label first, then its words"
+        )
+    return table
+
+
+def _naming(rows: Rows, known: set[str]) -> list[int]:
+    return [line for line, row in rows.items() if len(row) > 1 and spelling_aside(row[0]) in known]
+
+
+def _under_headings(file: Path) -> tuple[Rows, dict[str, int]]:
+    """The rows of data, and where each column is. Two columns need no headings."""
+    text = read_text(file, "the table")
+    tables = [_parse(file, text, delimiter) for delimiter in _DELIMITERS]
+    for table in tables:
+        for line, row in table.rows.items():
+            if {"path", "label"} <= (columns := _columns(row)).keys():
+                data = {later: cells for later, cells in table.whole().items() if later > line and cells != row}
+                _require_width(file, data, len(row))
+                if others := [cell for at, cell in enumerate(row) if cell and at not in columns.values()]:
+                    log.warning(f"Not read: the columns {a_few(others)} of {file}. We read {', '.join(_HEADINGS)}.")
+                return data, columns
+    suffixes = image_suffixes()
+    for table in tables:
+        rows = table.rows.values()
+        if rows and all(len(row) == 2 and Path(row[0]).suffix.lower() in suffixes for row in rows):
+            return table.whole(), {"path": 0, "label": 1}
+    raise UserError(f"{file} has no line of headings; give it the columns path and label, and site and split if wanted")
+
+
+def _columns(row: list[str]) -> dict[str, int]:
+    headings = [re.sub(r"[\W_]", "", cell.casefold()) for cell in row]
+    places = {name: [headings.index(one) for one in usual if one in headings] for name, usual in _HEADINGS.items()}
+    return {name: found[0] for name, found in places.items() if found}
+
+
+def _require_width(file: Path, rows: Rows, width: int) -> None:
+    for line, row in rows.items():
+        if len(row) > width:
+            raise UserError(f"line {line} of {file} has too many cells; put quotes around a cell with a comma")
+
+
+def _parse(file: Path, text: str, delimiter: str) -> _Parsed:
+    """The rows that hold something, without the empty cells at their ends."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows: Rows = {}
+    line = 1
+    try:
+        for row in reader:
+            cells = [cell.strip() for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            rows |= {line: cells} if cells else {}
+            line = reader.line_num + 1
+    except csv.Error as error:
+        return _Parsed(rows, f"line {line} of {file} has a stray quote ({error}); remove it, or quote the whole cell")
+    return _Parsed(rows)
+
+
+def _located(folder: Path, written: str) -> Path:
+    """A table may come from a system with other slashes or accents."""
+    slashed = written.replace("\\", "/")
+    spellings = written, slashed, composed(slashed), unicodedata.normalize("NFD", slashed)
+    paths = [folder / spelling for spelling in spellings]
+    return next(filter(Path.is_file, paths), paths[0])

@@ -1,0 +1,62 @@
+"""How much work goes into one pass."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+
+from fed.utils.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+_CPU_GIGABYTES = 2.0
+_SHARE_OF_GPU = 0.5
+_MOST_HALVINGS = 10
+
+
+class MemoryBudget:
+    """The memory for one pass, weights aside. It never depends on what is free, so a run rounds alike each time."""
+
+    def __init__(self, device: torch.device, gigabytes: float = 0) -> None:
+        self._bytes = 1e9 * (gigabytes or _CPU_GIGABYTES)
+        if device.type == "cuda" and not gigabytes:
+            self._bytes = _SHARE_OF_GPU * torch.cuda.get_device_properties(device).total_memory
+        self._halvings, self._is_watching = 0, False
+
+    @property
+    def bytes(self) -> float:
+        return self._bytes / 2**self._halvings
+
+    def count(self, bytes_each: float, at_most: int) -> int:
+        """How many things of this size to take at once."""
+        return self.shrunk(min(at_most, int(self._bytes / max(bytes_each, 1))))
+
+    def shrunk(self, count: int) -> int:
+        return max(1, count >> self._halvings)
+
+    def retrying(self, work: Callable[[], Result]) -> Result:
+        """Whenever the device runs out of memory, halve the budget and start `work` again."""
+        if self._is_watching:  # the outer work may be what holds the memory
+            return work()
+        self._is_watching = True
+        try:
+            while True:
+                try:
+                    return work()
+                except torch.OutOfMemoryError as error:
+                    self._halve(error)
+                torch.cuda.empty_cache()  # only here is the failed attempt's traceback gone, and its tensors with it
+        finally:
+            self._is_watching = False
+
+    def _halve(self, error: Exception) -> None:
+        if self._halvings == _MOST_HALVINGS:
+            raise UserError(
+                "the GPU is out of memory even with the smallest chunks; free some, or set USE_CUDA False, "
+                "and run the same command to carry on"
+            ) from error
+        self._halvings += 1
+        log.warning(f"The GPU ran out of memory; carrying on with chunks of {self.bytes / 1e9:.2g} GB")

@@ -1,0 +1,141 @@
+"""The fast text path.
+
+In a causal tower, prompts that begin alike have the same activations for as long as they agree, and padding affects
+nothing. So the prompts form a tree, and every layer but attention runs once over its nodes. For attention, whole
+classes are gathered into short rows with the nodes that they see, which keeps the cost linear in the number of classes.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import open_clip
+import torch
+from open_clip.transformer import TextTransformer
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pad_sequence
+
+from fed.clip.blocks import Block, is_standard
+
+_ROW_QUERIES = 48
+_ROW_KEYS = 44  # beyond those of the longest prompt
+
+Sentence = Sequence[int]  # token ids up to the end of the text, where ~n stands for row n of the context
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """Who attends to whom."""
+
+    queries: Tensor  # [R, Q], indices into the nodes that ask
+    keys: Tensor  # [R, K], indices into all nodes
+    visible: Tensor  # [R, 1, Q, K]
+    results: Tensor  # the places among the R·Q outputs that are not filler
+
+
+@dataclass(frozen=True)
+class Packing:
+    words: Tensor  # each node's token id
+    positions: Tensor  # of each node within its prompts
+    slots: Tensor  # the nodes that hold a context token
+    sources: Tensor  # and the context's row for each
+    ends: Tensor  # the nodes at which a text ends
+    classes: Tensor  # each class's place among those; two of one name share it
+    all_tokens: _Rows
+    ends_only: _Rows
+
+
+def shares_prefix(tower: Any) -> bool:
+    """Whether this is CLIP's own kind of tower: causal, of standard blocks, and read at its last token."""
+    return (
+        type(tower) in (open_clip.CLIP, TextTransformer)
+        and tower.attn_mask is not None
+        and getattr(tower, "text_pool_type", getattr(tower, "pool_type", None)) == "argmax"
+        and getattr(tower, "cls_emb", None) is None
+        and not getattr(tower, "use_pad_mask", False)
+        and is_standard(tower.transformer)
+    )
+
+
+def pack(class_lists: Sequence[Sequence[Sentence]], device: torch.device) -> Packing:
+    """No row holds classes of two lists, so a NaN in one client's context cannot reach another's."""
+    nodes: dict[tuple[int, int], int] = {}  # by parent and token
+    lineages: list[list[int]] = []  # of each node, from the root to itself
+    queries: list[list[int]] = []
+    keys: list[set[int]] = []
+    lasts = []
+    most_keys = _ROW_KEYS + max(len(sentence) for sentences in class_lists for sentence in sentences)
+    for sentences in class_lists:
+        first_row = len(queries)
+        for sentence in sentences:
+            known, path = len(nodes), list[int]()
+            for token in sentence:
+                path.append(nodes.setdefault((path[-1] if path else -1, token), len(nodes)))
+                if len(nodes) > len(lineages):
+                    lineages.append(path.copy())
+            lasts.append(path[-1])
+            if new := range(known, len(nodes)):
+                is_first = len(queries) == first_row
+                if is_first or len(queries[-1]) + len(new) > _ROW_QUERIES or len(keys[-1].union(path)) > most_keys:
+                    queries.append([])
+                    keys.append(set())
+                queries[-1] += new
+                keys[-1].update(path)
+    tokens, ancestors, is_end = torch.tensor([token for _, token in nodes]), _padded(lineages), set(lasts)
+    positions, slots, seen = (ancestors >= 0).sum(1) - 1, (tokens < 0).nonzero()[:, 0], _padded(map(sorted, keys))
+    parts = tokens.clamp(min=0), positions, slots, ~tokens[slots], *torch.tensor(lasts).unique(return_inverse=True)
+    asking = _padded(queries), _padded([node for node in row if node in is_end] for row in queries)
+    rows = [_rows(query, seen, ancestors, positions, device) for query in asking]
+    return Packing(*[part.to(device) for part in parts], *rows)  # type: ignore[arg-type]
+
+
+def _padded(rows: Iterable[list[int]]) -> Tensor:
+    return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, padding_value=-1)
+
+
+def _rows(query: Tensor, key: Tensor, ancestors: Tensor, positions: Tensor, device: torch.device) -> _Rows:
+    asking, asked = query[:, :, None], key[:, None, :]
+    visible = (asked >= 0) & (ancestors[asking, positions[asked]] == asked)
+    visible |= asking < 0  # a filler query that saw nothing would give NaN
+    is_query = query.flatten() >= 0
+    # Queries are numbered among themselves, since only they are projected.
+    numbered = (is_query.cumsum(0) - 1).clamp(min=0).view_as(query)
+    parts = numbered, key.clamp(min=0), visible[:, None], is_query.nonzero()[:, 0]
+    return _Rows(*(part.to(device) for part in parts))
+
+
+def encode_packed(
+    tower: Any, blocks: Sequence[Block], packing: Packing, contexts: Tensor, deep: Tensor | None = None
+) -> Tensor:
+    """[B, M, D] → [B, C, E], not normalised. `deep` holds a context for each block after the first."""
+    # Nodes come first, [N, B, D], so that gathering one copies a single run of memory.
+    x = tower.token_embedding(packing.words)[:, None].expand(-1, len(contexts), -1)
+    x = x.index_copy(0, packing.slots, contexts.transpose(0, 1).index_select(0, packing.sources).to(x.dtype))
+    x = x + tower.positional_embedding[packing.positions, None]
+    *earlier, last = blocks
+    for number, block in enumerate(earlier):
+        x = block(x, partial(_attend, packing.all_tokens, block.head_width))
+        if deep is not None and number < len(deep):
+            x = x.index_copy(0, packing.slots[: deep.shape[1]], deep[number, :, None].expand(-1, len(contexts), -1))
+    x = last(x, partial(_attend, packing.ends_only, last.head_width), lambda nodes: nodes.index_select(0, packing.ends))
+    x = tower.ln_final(x).index_select(0, packing.classes).transpose(0, 1)
+    projection = tower.text_projection
+    if isinstance(projection, nn.Linear):
+        return projection(x)
+    return x if projection is None else x @ projection
+
+
+def _attend(rows: _Rows, head_width: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def heads(nodes: Tensor, index: Tensor) -> Tensor:
+        gathered = nodes.index_select(0, index.flatten())
+        return gathered.view(*index.shape, -1, head_width).transpose(1, 2)  # [R, B·H, tokens, d]
+
+    if query.is_cpu:  # where attention's backward pass takes three times as long in half precision
+        query, key, value = query.float(), key.float(), value.float()
+    with torch.autocast("cpu", enabled=False):
+        mixed = F.scaled_dot_product_attention(
+            heads(query, rows.queries), heads(key, rows.keys), heads(value, rows.keys), rows.visible
+        )
+    return mixed.transpose(1, 2).reshape(-1, *query.shape[1:]).index_select(0, rows.results)

@@ -1,0 +1,235 @@
+"""The one text encoder: from a context and class texts to class features."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from fed.clip.blocks import Block
+from fed.clip.memory import MemoryBudget
+from fed.clip.precision import run_tower
+from fed.clip.shared_prefix import Packing, Sentence, encode_packed, pack, shares_prefix
+from fed.utils.errors import UserError
+
+_PLACEHOLDER = "X "
+_CLASS_LISTS_KEPT = 1024  # each client may have a list of its own
+_CPU_TOKENS, _GPU_TOKENS = 2_700, 32_000  # in one call: few enough for a CPU's caches, and enough to fill a GPU
+_BYTES_KEPT = 64  # for the backward pass, by each block, for each token and unit of width
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A context, [M, D] or a batch [B, M, D], and for each class the frozen text that follows it."""
+
+    context: Tensor
+    texts: tuple[str, ...]
+    _: KW_ONLY
+    per_class: bool = False  # the context is then [C, M, D], or a batch of those
+    name_at: int | None = None  # moves each text, bar its full stop, to after this many context tokens
+    deep: Tensor | None = None  # [J, M', D]: row j replaces the context's first M' tokens after block j
+
+    def with_context(self, context: Tensor) -> "Prompt":
+        return replace(self, context=context)
+
+
+class _Layout(NamedTuple):
+    """A prompt without its tensors."""
+
+    texts: tuple[str, ...]
+    length: int
+    per_class: bool
+    name_at: int | None
+
+    @classmethod
+    def of(cls, prompt: Prompt) -> "_Layout":
+        return cls(tuple(prompt.texts), prompt.context.shape[-2], prompt.per_class, prompt.name_at)
+
+
+class TextEncoder:
+    def __init__(
+        self, model: Any, tokenizer: Any, dtype: torch.dtype = torch.float32, budget: MemoryBudget | None = None
+    ) -> None:
+        self._model, self._dtype = model, dtype
+        self.tower = getattr(model, "text", model)
+        if not hasattr(self.tower, "token_embedding"):
+            raise UserError(
+                "this backbone's text tower is a Hugging Face model, which takes no learned context here; "
+                "set MODEL.BACKBONE.NAME to one with open_clip's own text tower, such as ViT-B/16"
+            )
+        self.tokenizer = tokenizer
+        self.shares_prefix = shares_prefix(self.tower)
+        self._start = self._position_after("")  # 1 where the tokenizer has a start token, else 0
+        kept = lru_cache(maxsize=_CLASS_LISTS_KEPT)
+        self.tokens, self._packing = kept(self._tokenize), kept(self._pack)
+        self._padded, self._frozen = kept(self._pad), kept(self._encode_template)
+        self._device = self.tower.token_embedding.weight.device
+        self.budget = budget or MemoryBudget(self._device)
+        self._blocks = [Block(block, dtype) for block in self.tower.transformer.resblocks if self.shares_prefix]
+        self.width: int = self.tower.token_embedding.embedding_dim
+        self.depth = len(self.tower.transformer.resblocks)
+
+    def embed(self, words: str) -> Tensor:
+        """The context, [M, D], that spells these words."""
+        self._require_room(words, f"the phrase {words!r}", "shorten it")
+        tokens = self.tokenizer([words])[0, self._start : self._position_after(words)]
+        return self.tower.token_embedding(tokens.to(self._device))
+
+    def from_template(self, template: str, classnames: Sequence[str]) -> Prompt:
+        """A hand-written prompt: the words before `{}` are its context, and the rest stays frozen."""
+        words, rest = re.split(r"(?=\S*\{\})(?<!\S)", template, maxsplit=1)
+        return Prompt(self.embed(words), tuple(rest.replace("{}", name) for name in classnames))
+
+    def frozen(self, template: str, classnames: Sequence[str]) -> Tensor:
+        """A hand-written prompt's unit features, [C, E], computed once."""
+        return self._frozen(template, tuple(classnames))
+
+    def encode(self, prompt: Prompt) -> Tensor:
+        """Unit class features, [C, E] or [B, C, E]. Gradients flow to the context."""
+        if prompt.deep is not None and len(prompt.deep) >= self.depth:
+            raise ValueError(f"a tower of {self.depth} blocks takes {self.depth - 1} deep prompts at most")
+        is_kept = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in _tensors(prompt))
+        needed = self._positions(prompt) * self._bytes_of_a_token / (1 if is_kept else self.depth)
+        if needed <= self.budget.bytes or len(prompt.texts) == 1:
+            return self._encode_at_once(prompt)
+        # Too much for one pass: a few classes at a time, each computed again when its gradient is wanted.
+        size, parts = max(1, int(len(prompt.texts) * self.budget.bytes / needed)), []
+        for first in range(0, len(prompt.texts), size):
+            context = prompt.context[..., first : first + size, :, :] if prompt.per_class else prompt.context
+            part = replace(prompt, context=context, texts=prompt.texts[first : first + size])
+            encode = partial(self._encode_at_once, part)
+            parts.append(checkpoint(encode, use_reentrant=False) if is_kept else encode())
+        return torch.cat(parts, dim=-2)
+
+    def encode_each(self, prompts: Sequence[Prompt]) -> list[Tensor]:
+        """`encode` of each, in one call of the tower. They may differ in their classes and their lengths."""
+        is_simple = self.shares_prefix and all(prompt.deep is None for prompt in prompts)
+        if len(prompts) == 1 or not is_simple or len(set(map(_batch_shape, prompts))) > 1:
+            return [self.encode(prompt) for prompt in prompts]
+        return list(self._encode_packed(prompts).split([len(prompt.texts) for prompt in prompts], dim=-2))
+
+    def word(self, token: int) -> str:
+        return getattr(self.tokenizer, "tokenizer", self.tokenizer).decode([token]).strip()
+
+    def start_token(self) -> Tensor:
+        return self.tower.token_embedding.weight[self.tokenizer([""])[0, 0]]
+
+    def _can_pack(self, prompt: Prompt) -> bool:
+        return self.shares_prefix and (prompt.deep is None or (not prompt.per_class and prompt.name_at is None))
+
+    @property
+    def _bytes_of_a_token(self) -> int:
+        return _BYTES_KEPT * self.width * self.depth
+
+    def _positions(self, prompt: Prompt) -> int:
+        layout = _Layout.of(prompt)
+        each = self._packing(layout).words if self._can_pack(prompt) else self._padded(layout)[0]
+        return each.numel() * math.prod(_batch_shape(prompt))
+
+    def contexts_at_once(self, prompt: Prompt) -> int:
+        """How many like this one to put in a call."""
+        positions, most = max(1, self._positions(prompt)), _CPU_TOKENS if self._device.type == "cpu" else _GPU_TOKENS
+        return self.budget.count(positions * self._bytes_of_a_token, most // positions)
+
+    def _encode_at_once(self, prompt: Prompt) -> Tensor:
+        if self._can_pack(prompt):
+            return self._encode_packed([prompt])
+        return self._run(lambda context, deep: self.encode_plainly(replace(prompt, context=context, deep=deep)), prompt)
+
+    def _encode_packed(self, prompts: Sequence[Prompt]) -> Tensor:
+        """The classes of all, end to end."""
+        batch, packing = _batch_shape(prompts[0]), self._packing(*map(_Layout.of, prompts))
+        rows = [one.context.flatten(len(batch), -2) for one in prompts]
+        contexts = torch.cat(rows, dim=-2) if batch else torch.cat(rows)[None]
+        tower = partial(encode_packed, self.tower, self._blocks, packing)
+        features = self._run(tower, prompts[0].with_context(contexts))
+        return F.normalize(features if batch else features[0], dim=-1)
+
+    def _run(self, tower: Callable[..., Tensor], prompt: Prompt) -> Tensor:
+        return run_tower(self._dtype, self._device, tower, *_tensors(prompt))
+
+    def encode_plainly(self, prompt: Prompt) -> Tensor:
+        """open_clip's own padded pass over each class, with the context written over the placeholders."""
+        if prompt.context.ndim == 3 + prompt.per_class:
+            return torch.stack([self.encode_plainly(prompt.with_context(one)) for one in prompt.context])
+        tokens, order = self._padded(_Layout.of(prompt))
+
+        def write(context: Tensor, tokens: Tensor) -> Tensor:
+            rest = tokens[:, self._start + context.shape[-2] :]
+            return torch.cat([tokens[:, : self._start], context.expand(len(tokens), -1, -1), rest], dim=1)
+
+        def after_embedding(_module: object, _inputs: object, embedded: Tensor) -> Tensor:
+            embedded = write(prompt.context, embedded)
+            return embedded if prompt.name_at is None else embedded.take_along_dim(order[..., None], dim=1)
+
+        def after_block(context: Tensor, _module: object, _inputs: object, tokens: Tensor) -> Tensor:
+            return write(context, tokens)
+
+        deep = () if prompt.deep is None else prompt.deep.unbind()
+        with ExitStack() as hooks:
+            hooks.enter_context(self.tower.token_embedding.register_forward_hook(after_embedding))
+            for block, context in zip(self.tower.transformer.resblocks, deep, strict=False):
+                hooks.enter_context(block.register_forward_hook(partial(after_block, context)))
+            return self._model.encode_text(tokens, normalize=True)
+
+    def _encode_template(self, template: str, classnames: tuple[str, ...]) -> Tensor:
+        return self.encode(self.from_template(template, classnames))
+
+    def _order(self, layout: _Layout) -> Tensor:
+        """For each class, the positions in the order that puts its name where the layout says."""
+        order = torch.arange(self.tokenizer.context_length).repeat(len(layout.texts), 1)
+        if layout.name_at is not None:
+            for positions, text in zip(order, layout.texts, strict=True):
+                name_length = self._position_after(text.removesuffix(".")) - self._start
+                moved = positions[self._start + layout.name_at : self._start + layout.length + name_length]
+                moved.copy_(moved.roll(name_length))
+        return order
+
+    def _tokenize(self, texts: tuple[str, ...], length: int) -> Tensor:
+        for text in texts:
+            self._require_room(
+                _PLACEHOLDER * length + text,
+                f"the class text {text!r} after {length} context tokens",
+                "shorten the class name, or lower N_CTX",
+            )
+        return self.tokenizer([_PLACEHOLDER * length + text for text in texts])
+
+    def _pad(self, layout: _Layout) -> tuple[Tensor, Tensor]:
+        return self.tokens(layout.texts, layout.length).to(self._device), self._order(layout).to(self._device)
+
+    def _pack(self, *layouts: _Layout) -> Packing:
+        class_lists: list[list[Sentence]] = []
+        rows_used = 0
+        for layout in layouts:
+            tokens = self.tokens(layout.texts, layout.length).clone()
+            contexts = len(layout.texts) if layout.per_class else 1
+            rows = rows_used + torch.arange(contexts * layout.length).view(contexts, layout.length)
+            tokens[:, self._start : self._start + layout.length], rows_used = ~rows, rows_used + rows.numel()
+            ordered, lasts = tokens.take_along_dim(self._order(layout), dim=1).tolist(), tokens.argmax(1).tolist()
+            class_lists.append([sentence[: last + 1] for sentence, last in zip(ordered, lasts, strict=True)])
+        return pack(class_lists, self._device)
+
+    def _require_room(self, text: str, what: str, cure: str) -> None:
+        # Tokenizers cut long texts silently; given one more position, a cut text comes out differently.
+        limit = self.tokenizer.context_length
+        if not torch.equal(self.tokenizer([text]), self.tokenizer([text], limit + 1)[:, :limit]):
+            raise UserError(f"{what} does not fit the text tower's {limit} positions; {cure}")
+
+    def _position_after(self, words: str) -> int:
+        one, other = self.tokenizer([f"{words} a", f"{words} b"], self.tokenizer.context_length + 1)
+        return int((one != other).nonzero()[0])
+
+
+def _tensors(prompt: Prompt) -> tuple[Tensor, Tensor | None]:
+    return prompt.context, prompt.deep
+
+
+def _batch_shape(prompt: Prompt) -> torch.Size:
+    return prompt.context.shape[: -3 if prompt.per_class else -2]

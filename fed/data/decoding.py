@@ -1,0 +1,73 @@
+"""From an image file's bytes to the colours that a viewer shows."""
+
+import struct
+from contextlib import suppress
+from io import BytesIO
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fed.utils.limits import MOST_ELONGATION, MOST_PIXELS
+
+with suppress(ImportError):  # the heic extra
+    from pillow_heif import register_heif_opener
+
+    register_heif_opener()
+
+# Pillow's usual guard refuses a phone's 200 megapixels, so ours stands in for it. One that a program has set stays.
+if Image.MAX_IMAGE_PIXELS == 2**30 // 4 // 3:
+    Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+
+# Pillow's plug-ins share no base class for a damaged file.
+FAILURES = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error, Image.DecompressionBombError)
+
+
+def check(content: bytes) -> None:
+    """Raises one of `FAILURES` if `decode` would."""
+    image = _opened(content)
+    if image.format in ("JPEG", "MPO"):
+        image.draft(None, (1, 1))  # which decodes far faster, and shows damage all the same
+    _as_shown(image)
+
+
+def decode(content: bytes) -> Image.Image:
+    """Upright, in 8-bit RGB, on white."""
+    return _as_shown(_opened(content))
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    image.load()
+    with suppress(*FAILURES):  # a viewer shows an image whose EXIF is damaged as it is stored
+        image.getexif()
+        image.info.pop("exif", None)  # or turning would write the block anew, and fail on any odd field in it
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
+        image = _eight_bits(np.asarray(image))
+    if image.has_transparency_data:  # the colour beneath a clear pixel is arbitrary, and often black
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _opened(content: bytes) -> Image.Image:
+    try:
+        image = Image.open(BytesIO(content))
+    except Image.UnidentifiedImageError as error:
+        is_heic = content[4:8] == b"ftyp" and content[8:12] in (b"heic", b"heix", b"mif1") and "HEIF" not in Image.OPEN
+        cause = "HEIC needs `pip install 'fedprompt[heic]'`" if is_heic else "not an image that Pillow reads"
+        raise ValueError(cause) from error
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"it is past the limit of {Image.MAX_IMAGE_PIXELS:,} pixels") from error
+    if image.width * image.height > MOST_PIXELS:
+        raise ValueError(f"its {image.width} × {image.height} are past the limit of {MOST_PIXELS:,} pixels")
+    if max(image.size) > MOST_ELONGATION * min(image.size):
+        raise ValueError(f"its sides, {image.width} and {image.height}, are past the limit of {MOST_ELONGATION:,} to 1")
+    return image
+
+
+def _eight_bits(values: np.ndarray) -> Image.Image:
+    """16 bits run to 65,535. Wider types do not say, so their largest value decides."""
+    if values.itemsize == 2:
+        return Image.fromarray((values >> 8).astype(np.uint8))
+    values = np.nan_to_num(values, posinf=0)
+    white = next((white for white in (1, 255, 65_535) if values.max() <= white), values.max())
+    return Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))

@@ -1,0 +1,75 @@
+"""Finds the images in a folder as people keep it."""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from PIL import Image
+
+from fed.utils.text import composed, printable
+
+log = logging.getLogger(__name__)
+
+_SYSTEM_FOLDERS = (
+    "__MACOSX",
+    "__pycache__",
+    "@eaDir",
+    "@Recycle",
+    "#recycle",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "lost+found",
+)
+_SIGNED_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "TIFF", "WEBP")  # known by their first bytes
+_FORMATS = (*_SIGNED_FORMATS, "PPM", "TGA")
+# Photographs that Pillow may lack a plug-in for. They count as images, so that they stop a run until that is settled.
+_OF_PLUG_INS = (".heic", ".heif", ".hif", ".avif", ".jxl")
+# Camera raw files, drawings, scans and Windows' shortcuts, which often lie beside the images made from them.
+_NEVER_READ = re.compile(
+    r"\.(3fr|arw|cr2|cr3|dng|nef|nrw|orf|pef|raf|raw|rw2|srw|x3f"
+    r"|ai|eps|ico|psd|svg|xcf|dcm|dds|exr|fits|hdr|jxr|nii|pcx|sgi|xbm|xpm|lnk)"
+)
+
+
+def image_suffixes() -> set[str]:
+    return {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}.union(_OF_PLUG_INS)
+
+
+def visible(folder: Path) -> list[Path]:
+    paths = (path for path in folder.iterdir() if path.name[0] != "." and path.name not in _SYSTEM_FOLDERS)
+    return sorted(paths, key=lambda path: (composed(path.name), path.name))
+
+
+def find_images(folder: Path) -> list[Path]:
+    """At any depth, in order of name. Whatever else might be taken for an image gets a notice."""
+    return list(_walk(folder, image_suffixes(), (folder.resolve(), *folder.resolve().parents)))
+
+
+def passed_over(path: Path, why: str) -> None:
+    log.warning(f"Not read: {printable(path)}, {why}.")
+
+
+def _walk(folder: Path, suffixes: set[str], above: tuple[Path, ...]) -> Iterator[Path]:
+    for path in visible(folder):
+        if not path.is_dir():
+            if path.suffix.lower() in suffixes:
+                yield path
+            elif why := _like_an_image(path):
+                passed_over(path, why)
+        elif path.resolve() in above:
+            passed_over(path, "a link to a folder that holds it")
+        else:
+            yield from _walk(path, suffixes, (*above, path.resolve()))
+
+
+def _like_an_image(path: Path) -> str:
+    if not path.is_file():
+        return "a link to nothing" if path.is_symlink() else ""
+    if _NEVER_READ.fullmatch(path.suffix.lower()):
+        return "which is of a kind that we do not read"
+    try:
+        with Image.open(path, formats=[kind for kind in _SIGNED_FORMATS if kind in Image.OPEN]) as image:
+            return f"a {image.format} image without that suffix"
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return ""

@@ -1,0 +1,124 @@
+"""An image without its label, known by its content."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fed.data import decoding
+from fed.data.corruptions import CORRUPTIONS, corrupt
+from fed.data.dataset import Datum
+from fed.utils.errors import UserError
+from fed.utils.progress import progress
+from fed.utils.seeding import digest, generator
+from fed.utils.text import a_few, printable
+
+log = logging.getLogger(__name__)
+
+# Part of every cache key. Raise it when decoding, a corruption or a view comes to give other pixels.
+RENDERING = 2
+_LARGEST_SMALL_IMAGE = 64
+_READERS, _READ_AT_ONCE = 4, 256
+
+
+@dataclass(frozen=True)
+class Corruption:
+    """One of the fifteen, chosen and drawn by the seed and the image."""
+
+    seed: int
+    severity: int
+    parameter_set: int  # 32, 224, or 0 to go by the image's size
+
+    def apply(self, image: Image.Image, identity: str) -> Image.Image:
+        rng = generator(self.seed, "corruption", identity)
+        name = CORRUPTIONS[rng.integers(len(CORRUPTIONS))]
+        parameter_set = self.parameter_set or (32 if min(image.size) <= _LARGEST_SMALL_IMAGE else 224)
+        return corrupt(image, name, self.severity, parameter_set, rng)
+
+
+@dataclass(frozen=True)
+class Picture:
+    identity: str  # a hash of the content
+    source: str | np.ndarray = field(compare=False, repr=False)
+    corruption: Corruption | None = None
+
+    @classmethod
+    def of(cls, datum: Datum) -> "Picture":
+        pixels = getattr(datum, "pixels", None)  # Dassl's Datum has none
+        if pixels is not None:
+            return cls(_hash(str(pixels.shape).encode() + pixels.tobytes()), pixels)
+        if identity := getattr(datum, "identity", ""):
+            return cls(identity, datum.impath)
+        with _naming(datum.impath):
+            content = Path(datum.impath).read_bytes()
+            decoding.check(content)
+        return cls(_hash(content), datum.impath)
+
+    @cached_property
+    def key(self) -> str:
+        return digest(RENDERING, self.identity, self.corruption and vars(self.corruption))
+
+    def render(self) -> Image.Image:
+        """RGB at the stored resolution: the backbone's own preprocessing does the rest."""
+        image = self._decode(self.source) if isinstance(self.source, str) else Image.fromarray(self.source)
+        return self.corruption.apply(image, self.identity) if self.corruption else image
+
+    def _decode(self, path: str) -> Image.Image:
+        with _naming(path):
+            content = Path(path).read_bytes()
+            if _hash(content) != self.identity:  # else its features would be cached under the old content
+                raise UserError(f"{path} changed during the run; start the run again")
+            return decoding.decode(content)
+
+
+class _UnreadableError(UserError):
+    def __init__(self, path: str, cause: object) -> None:
+        super().__init__(path, str(cause))  # as given, so that it can come back from a worker process
+        self.what = f"{printable(path)} ({cause})"
+
+    def __str__(self) -> str:
+        return f"cannot read the image {self.what}; replace or remove it"
+
+
+def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str = "") -> list[Picture | None]:
+    """All that cannot be read are listed together. With `skip`, None then stands for each."""
+    found: list[Picture | _UnreadableError] = []
+    with ThreadPoolExecutor(_READERS) as threads, progress("Reading images", "image", total=len(items), delay=1) as bar:
+        for first in range(0, len(items), _READ_AT_ONCE):
+            found += threads.map(_picture_or_error, items[first : first + _READ_AT_ONCE])
+            bar.update(len(found) - first)
+    unreadable = [one.what for one in found if isinstance(one, _UnreadableError)]
+    for what in unreadable:
+        log.warning(f"{'Skipped' if skip else 'Cannot read'}: {what}")
+    if unreadable and not skip:
+        images, them = (f"{len(unreadable):,} images, listed above:", "them") if unreadable[1:] else ("the image", "it")
+        otherwise = how_to_skip and f", or {how_to_skip}"
+        raise UserError(f"cannot read {images} {a_few(unreadable, 1)}; replace or remove {them}{otherwise}")
+    return [one if isinstance(one, Picture) else None for one in found]
+
+
+def _picture_or_error(item: Datum) -> Picture | _UnreadableError:
+    try:
+        return Picture.of(item)
+    except _UnreadableError as error:
+        error.__cause__ = error.__context__ = None  # whose tracebacks hold the file's content
+        return error.with_traceback(None)
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except decoding.FAILURES as error:
+        raise _UnreadableError(path, getattr(error, "strerror", None) or error) from error

@@ -1,0 +1,78 @@
+"""BRFL's test streams."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from fed.data.images import Corruption, Picture
+
+_USUAL_SHARES = 0, 25, 50, 75, 100
+
+
+@dataclass(frozen=True)
+class Example:
+    picture: Picture
+    label: int
+    domain: int = 0
+
+
+Streams = dict[str, list[Example]]
+
+
+def shifted_streams(
+    held_out: Sequence[Sequence[Example]], client: int, corruption: Corruption, rng: np.random.Generator
+) -> Streams:
+    """One client's Ori, Corr, OoC and Mix, from all clients' held-out images, each in shuffled order."""
+    ori = list(held_out[client])
+    corr = [replace(example, picture=replace(example.picture, corruption=corruption)) for example in ori]
+    ooc = _out_of_client(held_out, client, rng)
+    return _shuffled({"ori": ori, "corr": corr, "ooc": ooc, "mix": ori + corr + ooc}, rng)
+
+
+def mixed_streams(held_out: Sequence[Sequence[Example]], client: int, rng: np.random.Generator) -> Streams:
+    """Streams as long as Ori, by their share of its images, and one that turns from Ori to OoC half-way."""
+    pure = _shuffled({"ori": list(held_out[client]), "ooc": _out_of_client(held_out, client, rng)}, rng)
+    ori, ooc = pure.values()
+    usual = {f"{share}% usual": round(share * len(ori) / 100) for share in _USUAL_SHARES}
+    return _shuffled({name: ori[:count] + ooc[count:] for name, count in usual.items()}, rng) | {"switch": ori + ooc}
+
+
+def natural_streams(
+    held_out: Sequence[Sequence[Example]], client: int, shifted: Mapping[str, list[Example]], rng: np.random.Generator
+) -> Streams:
+    """The same where the client has shares of naturally `shifted` sets. They replace Corr, and Mix leaves OoC out."""
+    own = {"ori": list(held_out[client]), **shifted}
+    mix = _drawn([example for stream in own.values() for example in stream], len(own["ori"]), rng)
+    return _shuffled(own | {"ooc": _out_of_client(held_out, client, rng), "mix": mix}, rng)
+
+
+def deal_like(
+    shifted: Sequence[Example], held_out: Sequence[Sequence[Example]], rng: np.random.Generator
+) -> list[list[Example]]:
+    """Each client gets the share of a class's `shifted` images that it has of its held-out ones, rounded down."""
+    by_class = defaultdict(list)
+    for at in rng.permutation(len(shifted)):
+        by_class[shifted[at].label].append(shifted[at])
+    counts = [Counter(example.label for example in examples) for examples in held_out]
+    shares: list[list[Example]] = [[] for _ in held_out]
+    for label, total in sum(counts, Counter[int]()).items():
+        left = iter(by_class[label])
+        for share, count in zip(shares, counts, strict=True):
+            share += islice(left, count[label] * len(by_class[label]) // total)
+    return shares
+
+
+def _out_of_client(held_out: Sequence[Sequence[Example]], client: int, rng: np.random.Generator) -> list[Example]:
+    others = [example for other, examples in enumerate(held_out) if other != client for example in examples]
+    return _drawn(others, len(held_out[client]), rng)
+
+
+def _drawn(examples: Sequence[Example], count: int, rng: np.random.Generator) -> list[Example]:
+    return [examples[at] for at in rng.integers(len(examples), size=count)]
+
+
+def _shuffled(streams: Streams, rng: np.random.Generator) -> Streams:
+    return {name: [stream[at] for at in rng.permutation(len(stream))] for name, stream in streams.items()}

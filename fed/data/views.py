@@ -1,0 +1,67 @@
+"""Random crops and flips, each fixed by the seed, the image and its number."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from PIL import Image
+
+from fed.data.images import Picture
+from fed.utils.seeding import digest, generator
+
+_ASPECTS = (3 / 4, 4 / 3)
+_ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """The defaults are TPT's views."""
+
+    areas: tuple[float, float] | None = (0.08, 1.0)  # None: no crop
+    flip: bool = True
+    resampling: Image.Resampling = Image.Resampling.BILINEAR
+
+
+@dataclass(frozen=True)
+class View:
+    picture: Picture
+    seed: int
+    number: int | str
+    augmentation: Augmentation = Augmentation()
+
+    @cached_property
+    def key(self) -> str:
+        return digest(self.picture.key, self.seed, self.number, vars(self.augmentation))
+
+    def render(self, size: tuple[int, int]) -> Image.Image:
+        return self.of(self.picture.render(), size)
+
+    def of(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+        """From its picture's rendering, for a backbone that takes this height and width."""
+        box, flip = self.box_and_flip(*image.size)
+        if self.augmentation.areas:
+            image = image.crop(box).resize(size[::-1], self.augmentation.resampling)
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image
+
+    def box_and_flip(self, width: int, height: int) -> tuple[tuple[int, int, int, int], bool]:
+        rng, areas = generator(self.seed, "view", self.picture.identity, self.number), self.augmentation.areas
+        box = crop_box(width, height, areas, rng) if areas else (0, 0, width, height)
+        return box, self.augmentation.flip and rng.random() < 0.5
+
+
+def crop_box(
+    width: int, height: int, areas: tuple[float, float], rng: np.random.Generator
+) -> tuple[int, int, int, int]:
+    """RandomResizedCrop's distribution. torchvision draws from a global generator, which threads would share."""
+    for _ in range(_ATTEMPTS):
+        area = width * height * rng.uniform(*areas)
+        aspect = math.exp(rng.uniform(*np.log(_ASPECTS)))
+        wide, high = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < wide <= width and 0 < high <= height:
+            left, top = int(rng.integers(width - wide + 1)), int(rng.integers(height - high + 1))
+            break
+    else:
+        wide, high = min(width, round(height * _ASPECTS[1])), min(height, round(width / _ASPECTS[0]))
+        left, top = (width - wide) // 2, (height - high) // 2
+    return left, top, left + wide, top + high

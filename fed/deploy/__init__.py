@@ -1,1 +1,0 @@
-"""Using a finished run: predictions, the portable export, and a look inside."""

@@ -1,0 +1,89 @@
+"""Protocols that give clients classes of their own, and then test on classes or datasets that none has seen."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from yacs.config import CfgNode
+
+from fed.data.streams import Example
+from fed.evaluation.federation import ClientData, Federation, HeldOut, classes_of, read_examples, val_is_test
+from fed.federation.trainer import Classes
+from fed.utils.errors import UserError
+
+
+def base_to_new(cfg: CfgNode, datasets: Mapping[str, Any]) -> Federation:
+    """FedTPG's: clients share out each dataset's base classes, and train one model together."""
+    clients, held_out = [], []
+    for title, dataset in datasets.items():
+        source = _Source(cfg, title, dataset)
+        base, new = source.halves()
+        clients += [source.client(labels) for labels in class_runs(len(base), cfg.FED.CLASSES_PER_CLIENT)]
+        held_out += [source.held_out("base", base), source.held_out("new", new)]
+    return Federation.numbering(clients, held_out)
+
+
+def coop_base_to_new(cfg: CfgNode, title: str, dataset: Any) -> Federation:
+    """CoCoOp's: one holder has all the base classes."""
+    source = _Source(cfg, title, dataset)
+    base, new = source.halves()
+    holder = replace(source.client(base), streams={})
+    return Federation.numbering([holder], [source.held_out("base", base), source.held_out("new", new)])
+
+
+def cross_dataset(cfg: CfgNode, title: str, dataset: Any, targets: Mapping[str, Any]) -> Federation:
+    """Clients share out all classes of one dataset. Each target is tested among all its own."""
+    if taken := {"local", "avg"} & set(targets):
+        raise UserError(f"a target dataset is called {taken.pop()}, like a column of the table; rename its folder")
+    source = _Source(cfg, title, dataset)
+    clients = [source.client(labels) for labels in class_runs(len(source.labels), cfg.FED.CLASSES_PER_CLIENT)]
+    tested = {name: _Source(cfg, name, target) for name, target in targets.items()}
+    return Federation.numbering(clients, [target.held_out(name, target.labels) for name, target in tested.items()])
+
+
+def class_runs(classes: int, each: int) -> list[range]:
+    """Consecutive labels for each client. Their number rounds halves to even, and the last takes all that remain."""
+    count = max(1, round(classes / each))
+    return [range(*ends) for ends in pairwise([*range(0, count * each, each), classes])]
+
+
+class _Source:
+    """One dataset, from which runs of labels are cut and renumbered from 0."""
+
+    def __init__(self, cfg: CfgNode, title: str, dataset: Any) -> None:
+        self._title, self._split = title, cfg.TEST.SPLIT
+        self._classes = classes_of(dataset, title, cfg.DATASET.TEMPLATE)
+        self._train = dataset.train_x or ()
+        self._val = dataset.val or () if cfg.FED.VALIDATE_EVERY and not val_is_test(dataset) else ()
+        self._scored = read_examples(getattr(dataset, self._split) or ())
+        self.labels = range(len(self._classes.names))
+
+    def halves(self) -> tuple[range, range]:
+        if len(self.labels) < 4:
+            raise UserError(f"{self._title} has {len(self.labels)} classes; base and new need two or more each")
+        half = math.ceil(len(self.labels) / 2)
+        return self.labels[:half], self.labels[half:]
+
+    def client(self, labels: range) -> ClientData:
+        train = self._among(read_examples(item for item in self._train if item.label in labels), labels, "training")
+        local = self._among(self._scored, labels, self._split)
+        val = _renumbered(read_examples(item for item in self._val if item.label in labels), labels)
+        return ClientData(self._title, self._classes_at(labels), train, {"local": local}, val)
+
+    def held_out(self, column: str, labels: range) -> HeldOut:
+        return HeldOut(self._title, column, self._classes_at(labels), self._among(self._scored, labels, self._split))
+
+    def _classes_at(self, labels: range) -> Classes:
+        return replace(self._classes, names=self._classes.names[labels.start : labels.stop])
+
+    def _among(self, examples: Sequence[Example], labels: range, split: str) -> list[Example]:
+        if not (kept := _renumbered(examples, labels)):
+            first, last = self._classes.names[labels[0]], self._classes.names[labels[-1]]
+            raise UserError(f"{self._title} has no {split} image of its classes {first!r} to {last!r}; add some")
+        return kept
+
+
+def _renumbered(examples: Sequence[Example], labels: range) -> list[Example]:
+    return [replace(one, label=one.label - labels.start) for one in examples if one.label in labels]

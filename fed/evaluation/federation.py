@@ -1,0 +1,113 @@
+"""What a protocol makes: clients with their data, and test sets that belong to none of them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fed.data.dataset import DatasetBase, Datum
+from fed.data.images import read_pictures
+from fed.data.streams import Example, Streams
+from fed.federation.trainer import Classes
+from fed.utils.errors import UserError
+from fed.utils.limits import check_classes, check_clients
+from fed.utils.seeding import digest
+
+
+@dataclass(frozen=True)
+class ClientData:
+    dataset: str
+    classes: Classes
+    train: list[Example]
+    streams: Streams  # one that is empty is not scored
+    val: Sequence[Example] = ()  # watched during training
+    site: str = ""
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    dataset: str
+    column: str
+    classes: Classes
+    examples: list[Example]
+
+
+@dataclass(frozen=True)
+class Federation:
+    clients: dict[str, ClientData]
+    held_out: Sequence[HeldOut] = ()
+
+    @classmethod
+    def numbering(cls, clients: Sequence[ClientData], held_out: Sequence[HeldOut] = ()) -> "Federation":
+        check_clients(len(clients), "this protocol")
+        digits = len(str(len(clients) - 1))
+        return cls({f"{number:0{digits}}": client for number, client in enumerate(clients)}, held_out)
+
+    def clients_of(self, dataset: str) -> list[str]:
+        """Those who hold some of the dataset, or all if none does."""
+        return [name for name, client in self.clients.items() if client.dataset == dataset] or list(self.clients)
+
+    def class_lists(self) -> list[Classes]:
+        """Every list among which some image is classified."""
+        parts: list[ClientData | HeldOut] = [*self.clients.values(), *self.held_out]
+        return list(dict.fromkeys(part.classes for part in parts))
+
+    def columns(self) -> list[str]:
+        streams = [name for client in self.clients.values() for name in client.streams]
+        return list(dict.fromkeys([*streams, *(held_out.column for held_out in self.held_out)]))
+
+    def test_sets(self) -> list[list[Example]]:
+        own = [stream for client in self.clients.values() for stream in client.streams.values()]
+        return own + [held_out.examples for held_out in self.held_out]
+
+    def pooled(self) -> tuple[Classes, list[Example]]:
+        """All training images as one holder would have them, with the clients' class lists joined."""
+        offsets: dict[tuple[str, Classes], int] = {}
+        examples, count = [], 0
+        for client in self.clients.values():
+            if (class_list := (client.dataset, client.classes)) not in offsets:
+                offsets[class_list], count = count, count + len(client.classes.names)
+            examples += [replace(example, label=example.label + offsets[class_list]) for example in client.train]
+        return Classes.joined([classes for _, classes in offsets]), examples
+
+    def training_identity(self) -> str:
+        """Of the images, labels and class names, wherever they lie."""
+        return digest([(vars(client.classes), _content(client.train)) for client in self.clients.values()])
+
+    def test_identity(self) -> str:
+        return digest([vars(classes) for classes in self.class_lists()], list(map(_content, self.test_sets())))
+
+
+def read_examples(items: Iterable[Datum]) -> list[Example]:
+    """In order of content, so that no path or listing order reaches a result."""
+    listed = list(items)
+    read = zip(filter(None, read_pictures(listed)), listed, strict=True)
+    examples = [Example(picture, item.label, item.domain) for picture, item in read]
+    return sorted(examples, key=lambda example: (example.picture.identity, example.label, example.domain))
+
+
+def classes_of(dataset: Any, title: str, template: str = "") -> Classes:
+    """`dataset` is ours or Dassl's."""
+    items = [item for split in (dataset.train_x, dataset.val, dataset.test) for item in split or ()]
+    names = {item.label: item.classname.replace("_", " ") for item in items}
+    if len(names) < 2:
+        raise UserError(f"{title} has images of {len(names)} classes; it needs two or more")
+    check_classes(len(names), title)
+    for label in range(len(names)):
+        if label not in names:
+            raise UserError(f"{title} has no image with label {label}; number its classes from 0, with no gaps")
+        if not names[label].strip():
+            raise UserError(f"{title} has no name for class {label}; CLIP needs one for every class")
+    template = template or getattr(dataset, "template", DatasetBase.template)
+    return Classes(tuple(names[label] for label in range(len(names))), template)
+
+
+def val_is_test(dataset: Any) -> bool:
+    """As in ImageNet, where the two are one list."""
+    if not dataset.val or dataset.val != dataset.test:
+        return False
+    pairs = zip(dataset.val, dataset.test, strict=True)  # which are equal whatever their pixels
+    return all(getattr(one, "pixels", None) is getattr(other, "pixels", None) for one, other in pairs)
+
+
+def _content(examples: Sequence[Example]) -> list[tuple[str, int]]:
+    return [(example.picture.identity, example.label) for example in examples]

@@ -1,0 +1,44 @@
+"""From probabilities and labels to a score."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fed.data.streams import Example
+from fed.federation.trainer import Classes
+
+Score = dict[str, Any]  # what `measure` gives, and an adapter's readings
+
+_CONFIDENCE_BINS = 15
+
+
+def measure(probabilities: Tensor, examples: Sequence[Example], classes: Classes) -> Score:
+    """Its counts by class are a label histogram, so a client takes them out before it replies."""
+    probabilities, labels = probabilities.cpu(), [example.label for example in examples]
+    is_right = probabilities.argmax(1) == torch.tensor(labels)
+    correct = int(is_right.sum())
+    return {
+        "correct": correct,
+        "total": len(labels),
+        "accuracy": 100 * correct / len(labels),
+        "calibration_error": _calibration_error(probabilities.amax(1).double(), is_right.double()),
+        "classes": summed((classes.names[at], (right, 1)) for at, right in zip(labels, is_right.tolist(), strict=True)),
+    }
+
+
+def summed(counts: Iterable[tuple[str, Sequence[int]]]) -> dict[str, tuple[int, int]]:
+    """The correct answers and the images of each class."""
+    sums: dict[str, tuple[int, int]] = {}
+    for name, (correct, total) in counts:
+        before = sums.get(name, (0, 0))
+        sums[name] = before[0] + correct, before[1] + total
+    return sums
+
+
+def _calibration_error(confidence: Tensor, is_right: Tensor) -> float:
+    """In per cent: the gap between confidence and accuracy within equal bins of confidence, weighed by their images."""
+    confidence = confidence.nan_to_num()
+    bins = (confidence * _CONFIDENCE_BINS).long().clamp(0, _CONFIDENCE_BINS - 1)
+    return round(100 * bins.bincount(confidence - is_right).abs().sum().item() / len(bins), 2)

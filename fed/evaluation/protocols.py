@@ -1,0 +1,101 @@
+"""A protocol makes clients and test sets from datasets, and sums up their scores."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, harmonic_mean
+from typing import Any
+
+from yacs.config import CfgNode
+
+from fed.evaluation import by_class, by_image
+from fed.evaluation.federation import Federation, val_is_test
+from fed.settings.values import changed
+from fed.utils.errors import UserError
+
+Columns = dict[str, float]
+
+BASE_TO_NEW = ("base2new", "coop_base2new")
+# Under these, a method that knows no federation is the baseline in which each client trains alone.
+CLIENTS_WITH_OWN_CLASSES = ("base2new", "cross_dataset")
+
+
+def check_protocol(cfg: CfgNode, datasets: int) -> None:
+    """What can be refused before a dataset is even read."""
+    protocol, fed = cfg.PROTOCOL, cfg.FED
+    is_brfl, is_cross = protocol == "BRFL", protocol == "cross_dataset"
+    mistakes = {
+        f"takes one dataset, not {datasets}; run each by itself, or use PROTOCOL base2new": (
+            datasets > 1 and protocol != "base2new"
+        ),
+        "needs datasets to test on; list them in DATASET.TARGETS": is_cross and not cfg.DATASET.TARGETS,
+        "tests on no other dataset; drop DATASET.TARGETS, or use PROTOCOL cross_dataset": (
+            cfg.DATASET.TARGETS and not is_cross
+        ),
+        "cuts the classes itself; drop DATASET.SUBSAMPLE_CLASSES": (
+            protocol in BASE_TO_NEW and cfg.DATASET.SUBSAMPLE_CLASSES != "all"
+        ),
+        "has its own partition; drop FED.PARTITION, or use PROTOCOL official": (
+            protocol != "official" and fed.PARTITION not in (("", "dirichlet", "domain") if is_brfl else ("",))
+        ),
+        "pools the training and test images, so it has no few-shot setting; "
+        "drop DATASET.NUM_SHOTS, or use PROTOCOL official": is_brfl and cfg.DATASET.NUM_SHOTS > 0,
+        "draws OoC from the other clients; set FED.NUM_CLIENTS to 2 or more": is_brfl and fed.NUM_CLIENTS < 2,
+    }
+    for mistake, is_made in mistakes.items():
+        if is_made:
+            raise UserError(f"PROTOCOL {protocol} {mistake}")
+
+
+def with_sites_as_clients(cfg: CfgNode, dataset: Any) -> CfgNode:
+    """Data that comes from named sites is dealt by them, unless another partition is named."""
+    is_open = cfg.PROTOCOL in ("official", "BRFL") and not cfg.FED.PARTITION
+    sites = getattr(dataset, "site_names", ())
+    return changed(cfg, {"FED.PARTITION": "domain"}) if is_open and sites else cfg
+
+
+def make_federation(
+    cfg: CfgNode, datasets: Mapping[str, Any], targets: Mapping[str, Any], centralised: bool
+) -> Federation:
+    """Datasets come by title. If every method is `centralised` and no partition is named, the split stays whole."""
+    for title, dataset in {**datasets, **targets}.items():
+        if cfg.TEST.SPLIT == "val" and cfg.PROTOCOL != "BRFL" and val_is_test(dataset):
+            raise UserError(f"the val images of {title} are its test images; choose settings on another dataset")
+    title, dataset = next(iter(datasets.items()))
+    match cfg.PROTOCOL:
+        case "BRFL" if cfg.FED.PARTITION == "domain":
+            return by_image.brfl_by_site(cfg, title, dataset)
+        case "BRFL":
+            return by_image.brfl(cfg, title, dataset)
+        case "base2new":
+            return by_class.base_to_new(cfg, datasets)
+        case "coop_base2new":
+            return by_class.coop_base_to_new(cfg, title, dataset)
+        case "cross_dataset":
+            return by_class.cross_dataset(cfg, title, dataset, targets)
+    return by_image.official(cfg, title, dataset, 1 if centralised and not cfg.FED.PARTITION else cfg.FED.NUM_CLIENTS)
+
+
+def summarise(
+    protocol: str, accuracies: Iterable[tuple[str, str, float]], order: Sequence[str] = ()
+) -> tuple[Columns, dict[str, Columns]]:
+    """From (dataset, column, accuracy) to one row of the table, and that row for each dataset.
+
+    Within a dataset its clients count alike, whatever their size, and then the datasets count alike.
+    Columns come in `order`, since the first client need not have them all.
+    """
+    found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for dataset, column, accuracy in accuracies:
+        found[dataset][column].append(accuracy)
+    means = {dataset: {column: fmean(of) for column, of in columns.items()} for dataset, columns in found.items()}
+    overall = {
+        column: fmean(columns[column] for columns in means.values() if column in columns)
+        for column in order or dict.fromkeys(column for columns in means.values() for column in columns)
+    }
+    if protocol in BASE_TO_NEW:
+        return _with_hm(overall), {dataset: _with_hm(columns) for dataset, columns in means.items()}
+    averaged = [accuracy for column, accuracy in overall.items() if column != "local"]
+    return overall | ({"avg": fmean(averaged)} if len(averaged) > 1 else {}), {}
+
+
+def _with_hm(columns: Columns) -> Columns:
+    return columns | {"hm": float(harmonic_mean(list(columns.values())))}

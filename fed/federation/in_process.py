@@ -1,0 +1,59 @@
+"""The back end that simulates all clients in this process, on one backbone."""
+
+from collections.abc import Generator, Mapping
+from functools import partial
+
+from fed.clip.cohorts import Routine, together
+from fed.federation.client import Client
+from fed.federation.messages import Message
+from fed.utils.progress import progress
+
+
+class InProcess:
+    """Clients of about one size work as a cohort, whose steps share calls of the text tower.
+
+    Who shares a call can change the rounding. So cohorts depend only on who is asked, and one that was cut short is
+    done again whole.
+    """
+
+    def __init__(self, clients: Mapping[str, Client]) -> None:
+        self._clients = clients
+
+    @property
+    def clients(self) -> list[str]:
+        return list(self._clients)
+
+    @property
+    def away(self) -> list[str]:
+        return []
+
+    def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
+        waiting = sorted((self._clients[name] for name in messages), key=lambda client: (-client.size, client.name))
+        replies: dict[str, Message] = {}
+        with progress(label, "client", total=len(waiting), disable=None if label else True) as bar:
+            while waiting:
+                answered = waiting[0].clip.budget.retrying(partial(_ask_first_cohort, waiting, verb, messages))
+                replies |= answered
+                del waiting[: len(answered)]
+                bar.update(len(answered))
+        return {name: replies[name] for name in messages}
+
+
+def _ask_first_cohort(waiting: list[Client], verb: str, messages: Mapping[str, Message]) -> dict[str, Message]:
+    cohort: dict[str, Client] = {}
+    room = len(waiting)
+    for client in waiting:
+        room = min(room, client.cohort_size(verb, messages[client.name]))
+        if len(cohort) >= room:
+            break
+        cohort[client.name] = client
+    kept = {name: reply for name, client in cohort.items() if (reply := client.kept_reply(verb, messages[name]))}
+    if len(kept) == len(cohort):
+        return kept
+    routines = [_answering(client, verb, messages[name]) for name, client in cohort.items()]
+    return dict(zip(cohort, together(waiting[0].clip.text, routines), strict=True))
+
+
+def _answering(client: Client, verb: str, message: Message) -> Routine[Message]:
+    reply = getattr(client, verb)(message)
+    return (yield from reply) if isinstance(reply, Generator) else reply

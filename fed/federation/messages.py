@@ -1,0 +1,25 @@
+"""All that passes between the server and its clients."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from fed.utils.storage import Tensors
+
+
+@dataclass(frozen=True)
+class Message:
+    tensors: Tensors = field(default_factory=dict)
+    values: dict[str, Any] = field(default_factory=dict)  # what JSON can carry
+
+
+class Backend(Protocol):
+    @property
+    def clients(self) -> list[str]: ...
+
+    @property
+    def away(self) -> list[str]:
+        """Those known to be out of reach."""
+
+    def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
+        """Have each client named do `verb`. Replies may be missing. A `label` asks for a progress bar."""

@@ -1,0 +1,191 @@
+"""A benchmark's YAML file."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from fed.settings.values import Values, flatten, load_yaml, names, shipped
+from fed.utils.errors import UserError, unknown
+
+_FIELDS = ("title", "extends", "trainer", "preset", "datasets", "seeds", "set", "within", "methods")
+_METHOD_FIELDS = ("run", "trainer", "set", "after", "choose", "sweep")
+# The grid gives each run these itself.
+_OWN_KEYS = {
+    "SEED": "seeds",
+    "DATASET.NAME": "datasets",
+    "OUTPUT_DIR": "--output-dir",
+    "TRAINER.NAME": "trainer",
+    "TRAINER.ROWS": "methods",
+    "TTA.METHODS": "methods",
+}
+
+_Methods = dict[str, dict[str, Any]]  # the fields of each, by label
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A row of the table."""
+
+    label: str
+    run: str  # a trainer, one with +FT, or an adapter
+    trainer: str  # whose preset applies, and which an adapter follows
+    values: Values
+    after: str = ""  # the entry whose values, the chosen ones too, lie beneath its own
+    candidates: tuple[Values, ...] = ()
+    sweep: tuple[str, Any] | None = None  # the key and its value, if this is a point on a curve
+
+
+@dataclass(frozen=True)
+class Grid:
+    name: str
+    title: str
+    preset: str
+    datasets: tuple[str, ...]
+    seeds: tuple[int, ...]
+    values: Values
+    within: float | None  # makes it a check: how near the published figures its own must be
+    entries: tuple[Entry, ...]
+    overrides: Values  # from the command line; they win over all else
+
+
+def read_grid(name: str, overrides: Values) -> Grid:
+    """`name` is a file, or the stem of a shipped one."""
+    path = _locate(name, Path())
+    tree = _read(path)
+    if not (methods := tree["methods"]):
+        raise UserError(f"{path.name} has no methods; list some, as in `methods: [PromptFL, FedOTP]`")
+    if not isinstance(within := tree.get("within"), int | float | None):
+        raise UserError(f"`within` in {path.name} is {within!r}; it must be a number of points, as in 0.5")
+    entries: list[Entry] = []
+    for label, fields in methods.items():
+        entries += _entries(label, fields, str(tree.get("trainer", "")), entries)
+    return Grid(
+        path.stem,
+        str(tree.get("title", path.stem)),
+        tree.get("preset", ""),
+        tuple(map(str, _as_list(tree.get("datasets")))),
+        seeds_in(tree.get("seeds", 1)),
+        tree["set"],
+        within,
+        tuple(entries),
+        _values(overrides, "the command line"),
+    )
+
+
+def _locate(name: str, folder: Path) -> Path:
+    ours = shipped("benchmarks")
+    path = ours.get(name, folder / Path(name).expanduser())
+    if not (path.is_file() or path.suffix):
+        raise unknown("benchmark", name, ours, f"give a YAML file, or one of {', '.join(ours)}")
+    return path
+
+
+def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """Its fields, over those of the grid that it extends."""
+    if path.resolve() in extended_by:
+        raise UserError(f"{path.name} extends itself; drop one `extends`")
+    tree = _fields(load_yaml(path), _FIELDS, path.name)
+    tree |= {"methods": _methods(tree.get("methods")), "set": _values(tree.get("set"), f"`set` in {path.name}")}
+    if "preset" in tree:
+        tree["preset"] = _beside(path, str(tree["preset"]))
+    if "extends" not in tree:
+        return tree
+    base = _read(_locate(str(tree["extends"]), path.parent), (*extended_by, path.resolve()))
+    merged = {"methods": _inheriting(tree["methods"], base["methods"]), "set": base["set"] | tree["set"]}
+    return base | {"title": path.stem} | tree | merged
+
+
+def _methods(given: Any) -> _Methods:
+    """From a mapping, or a list of names and mappings."""
+    methods: _Methods = {}
+    for item in _as_list(given):
+        for label, fields in (item if isinstance(item, Mapping) else dict.fromkeys(_listed(item))).items():
+            if str(label) in methods:
+                raise UserError(f"two methods are called {label}; give one another label, and `run: {label}`")
+            methods[str(label)] = _fields(fields, _METHOD_FIELDS, f"the method {label}")
+    return methods
+
+
+def _inheriting(own: _Methods, base: _Methods) -> _Methods:
+    """A grid's methods, and those of its base that they come after. One that both have takes fields from both."""
+    methods = base | {label: base.get(label, {}) | fields for label, fields in own.items()}
+    needed = set(own or base)
+    for label in reversed(methods):
+        if label in needed and "after" in methods[label]:
+            needed.add(str(methods[label]["after"]))
+    return {label: fields for label, fields in methods.items() if label in needed}
+
+
+def _listed(given: Any) -> list[str]:
+    """A YAML list, or comma-separated text."""
+    return names(",".join(map(str, _as_list(given))))
+
+
+def seeds_in(given: Any) -> tuple[int, ...]:
+    seeds = _listed(given)
+    if not (seeds and all(map(str.isdecimal, seeds))):
+        raise UserError(f"the seeds are {given!r}; they must be whole numbers from 0 up, as in 1,2,3")
+    return tuple(dict.fromkeys(map(int, seeds)))
+
+
+def _entries(label: str, fields: dict[str, Any], trainer: str, earlier: list[Entry]) -> list[Entry]:
+    where = f"the method {label}"
+    after, labels = str(fields.get("after", "")), [entry.label for entry in earlier]
+    if after and after not in labels:
+        raise UserError(f"{where} comes after {after}, but the rows above it are {labels}; name one of those")
+    trainer = str(fields.get("trainer", earlier[labels.index(after)].trainer if after else trainer))
+    values, candidates = _values(fields.get("set"), f"`set` of {where}"), _candidates(fields.get("choose"), where)
+    entry = Entry(label, str(fields.get("run", label)), trainer, values, after, candidates)
+    if not (sweep := _values(fields.get("sweep"), f"`sweep` of {where}")):
+        return [entry]
+    if len(sweep) > 1:
+        raise UserError(f"{where} sweeps {len(sweep)} keys; give each a method of its own")
+    ((key, points),) = sweep.items()
+    return [
+        replace(entry, label=f"{label} {point}", values=values | {key: point}, sweep=(key, point))
+        for point in _choices(key, points, where)
+    ]
+
+
+def _candidates(given: Any, where: str) -> tuple[Values, ...]:
+    """A list of settings, or every combination of some keys' values."""
+    if isinstance(given, list):
+        return tuple(_values(one, f"`choose` of {where}") for one in given)
+    if not (by_key := _values(given, f"`choose` of {where}")):
+        return ()
+    choices = [_choices(key, values, where) for key, values in by_key.items()]
+    return tuple(dict(zip(by_key, one, strict=True)) for one in product(*choices))
+
+
+def _choices(key: str, values: Any, where: str) -> list[Any]:
+    if not (isinstance(values, list) and values):
+        raise UserError(f"{where} gives {key} the value {values!r} to try; give it a list, as in [0.01, 0.1]")
+    return values
+
+
+def _fields(given: Any, known: tuple[str, ...], where: str) -> dict[str, Any]:
+    if not isinstance(given or {}, Mapping):
+        raise UserError(f"{where} is {given!r}; write it as `field: value` lines, with the fields {', '.join(known)}")
+    for field in given or {}:
+        if field not in known:
+            raise unknown(f"field of {where},", str(field), known, f"use {', '.join(known)}; config keys go under set")
+    return {field: value for field, value in (given or {}).items() if value is not None}
+
+
+def _values(given: Any, where: str) -> Values:
+    if not isinstance(given or {}, Mapping):
+        raise UserError(f"{where} is {given!r}; write it as `KEY: value` pairs")
+    values = {key: value for key, value in flatten(given or {}).items() if value is not None}
+    for key in values.keys() & _OWN_KEYS.keys():
+        raise UserError(f"{where} sets {key}, which differs from run to run; use {_OWN_KEYS[key]} instead")
+    return values
+
+
+def _as_list(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [] if given is None else [given]
+
+
+def _beside(path: Path, preset: str) -> str:
+    return str(path.parent / Path(preset).expanduser()) if preset.endswith((".yaml", ".yml")) else preset

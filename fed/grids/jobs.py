@@ -1,0 +1,123 @@
+"""One run of a grid, in a folder that is named after its settings. Any grid that asks for it again finds it there."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+from yacs.config import CfgNode
+
+from fed.data.dataset import data_root
+from fed.data.loading import count_datasets
+from fed.evaluation.protocols import check_protocol
+from fed.federation.trainer import Trainer
+from fed.grids.grid import Entry
+from fed.runs.folder import RESULTS, keys_of
+from fed.runs.method import check_adapters
+from fed.settings.config import resolve
+from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+from fed.settings.stages import of_fine_tuning, of_row, of_training
+from fed.settings.values import Values, flatten
+from fed.utils.errors import UserError, unknown
+from fed.utils.seeding import digest
+from fed.utils.storage import FORMAT, read_json, write_bytes
+
+_LONGEST_NAME = 60
+
+
+@dataclass(frozen=True)
+class Job:
+    """Its folder is DATASET/TRAINER-training/FINE_TUNING-ROW-rest/seedN, with a hash of each stage's settings."""
+
+    folder: Path
+    values: Values
+    preset: str
+    title: str
+    dataset: str
+    trains: bool
+    tuning: str  # names its fine-tuning, if it has any
+    unread: tuple[str, ...]  # among its values, the keys that cannot change its row
+
+    @property
+    def is_done(self) -> bool:
+        return (self.folder / RESULTS).is_file()
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """What it has in common with other jobs, as patterns under its trainer's folder, the fuller first."""
+        seed = self.folder.name
+        fuller = (f"{self.tuning}-*/{seed}",) if self.tuning else ()
+        return (*fuller, f"*/{seed}") if self.trains else ()
+
+    def finished_with(self, stage: str) -> Path | None:
+        return min((file.parent for file in self.folder.parents[1].glob(f"{stage}/{RESULTS}")), default=None)
+
+    def shares(self, stage: str, other: "Job") -> bool:
+        return self.folder.parents[1] == other.folder.parents[1] and stage in other.stages
+
+    def score(self) -> float:
+        """The last column of the last row, which is the one that the job is for."""
+        *_, row = read_json(self.folder / RESULTS)["methods"].values()
+        return list(row.values())[-1]
+
+    def prepare(self) -> list[str]:
+        """Write its settings, and give the arguments of `fedprompt train`."""
+        file = self.folder / "job.yaml"
+        values = json.loads(json.dumps({"format": FORMAT, **self.values}))
+        write_bytes(file, yaml.safe_dump(values, allow_unicode=True, sort_keys=False).encode())
+        source = next(filter(None, map(self.finished_with, self.stages)), "")
+        flags = {"preset": self.preset, "config-file": file, "output-dir": self.folder, "model-dir": source}
+        return [f"--{flag}={value}" for flag, value in flags.items() if value]
+
+
+def make_job(entry: Entry, dataset: str, seed: int, values: Values, preset: str, root: Path) -> Job:
+    """Refuses whatever can be refused without reading data or weights."""
+    values = values | _only_row(entry) | {"DATASET.NAME": dataset, "SEED": seed}
+    cfg = resolve(values, preset)
+    check_protocol(cfg, count_datasets(cfg.DATASET.NAME))
+    check_adapters(cfg)
+    if entry.run.endswith("+FT") and not cfg.FED.FINETUNE_EPOCHS:
+        raise UserError(f"{entry.run} needs some fine-tuning; set FED.FINETUNE_EPOCHS")
+    kind = TRAINER_REGISTRY.get(cfg.TRAINER.ROWS)
+    keys = {key: value for key, value in _comparable(cfg).items() if key != "SEED"}
+    training = f"{kind.trains_as or kind.__name__}-{digest(of_training(keys, kind.config_node()))[:8]}"
+    tuning = f"tuned{digest(of_fine_tuning(keys))[:8]}" if cfg.FED.FINETUNE_EPOCHS else ""
+    variant = f"{tuning or 'plain'}-{entry.run}-{cfg.TEST.SPLIT}-{digest(keys)[:8]}"
+    name = Path(cfg.DATASET.NAME).name if Path(cfg.DATASET.NAME).is_absolute() else dataset
+    folder = root / re.sub(r"[^\w+.-]", "_", name)[:_LONGEST_NAME] / training / variant / f"seed{seed}"
+    typed = {key: flatten(cfg).get(key, value) for key, value in values.items()}
+    title = f"{entry.label} on {name}, seed {seed}"
+    adapter = cfg.TTA.METHODS and ADAPTER_REGISTRY.get(cfg.TTA.METHODS).config_node()
+    unread = tuple(values.keys() - of_row(values, kind.config_node(), bool(tuning), adapter).keys())
+    return Job(folder, typed, preset, title, name, kind.build is not Trainer.build, tuning, unread)
+
+
+def _only_row(entry: Entry) -> Values:
+    """The keys that make a run end with this row, and do nothing that the row does not need."""
+    trainers, adapters = TRAINER_REGISTRY.registered_names(), ADAPTER_REGISTRY.registered_names()
+    if entry.run in adapters:
+        trainer = entry.trainer or (entry.run if entry.run in trainers else "")
+        if not trainer:
+            raise UserError(f"the adapter {entry.run} has to follow a trainer; name one with `trainer:`")
+        return {"TRAINER.NAME": trainer, "TRAINER.ROWS": trainer, "TTA.METHODS": entry.run}
+    name = entry.run.removesuffix("+FT")
+    if name not in trainers:
+        raise unknown("method", entry.run, [*trainers, *adapters], "say with `run:` which trainer or adapter it is")
+    trainer = entry.trainer or name
+    keys: Values = {"TRAINER.NAME": trainer, "TRAINER.ROWS": name, "TTA.METHODS": ""}
+    if name == entry.run:
+        return keys | {"FED.FINETUNE_EPOCHS": 0}
+    if name not in (trainer, TRAINER_REGISTRY.require(trainer).trains_as):
+        raise UserError(f"fine-tuning follows the trainer, here {trainer}; give {entry.run} `trainer: {name}`")
+    return keys | {"TRAINER.ROWS": trainer}
+
+
+def _comparable(cfg: CfgNode) -> Values:
+    """With the places of its data and weights, which must be the same from any working folder."""
+    keys, backbone = keys_of(cfg), Path(cfg.MODEL.BACKBONE.NAME).expanduser()
+    if cfg.MODEL.BACKBONE.NAME and backbone.exists():
+        keys["MODEL.BACKBONE.NAME"] = str(backbone.resolve())
+    if not Path(cfg.DATASET.NAME).is_absolute():
+        keys["DATASET.ROOT"] = str(data_root(cfg).resolve())
+    return keys

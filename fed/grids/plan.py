@@ -1,0 +1,101 @@
+"""Which runs a grid needs. Those that follow a choice are known only once its candidates have been scored."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fed.grids.grid import Entry, Grid
+from fed.grids.jobs import Job, make_job
+from fed.settings.values import Values, spelt
+from fed.utils.errors import UserError
+
+_VALIDATION = {"TEST.SPLIT": "val"}
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A method on a dataset."""
+
+    entry: Entry
+    dataset: str
+    trials: tuple[Job, ...] = ()  # one for each candidate, on the validation split of the first seed
+    chosen: Values | None = None  # None while a choice, its own or one beneath it, is open
+    runs: tuple[Job, ...] = ()  # one for each seed
+
+
+class Plan:
+    """Making one checks every run that the grid could come to."""
+
+    def __init__(self, grid: Grid, root: Path) -> None:
+        if not grid.datasets:
+            raise UserError(f"{grid.name} has no datasets; list some under `datasets:`, or pass --datasets")
+        self.grid, self.root = grid, root
+        for entry in grid.entries:
+            _check_overrides(entry, grid.overrides)
+        by_name: dict[str, str] = {}
+        for dataset in grid.datasets:
+            beneath = {"": grid.values}
+            for entry in grid.entries:
+                for candidate in reversed(entry.candidates or ({},)):
+                    beneath[entry.label] = beneath[entry.after] | entry.values | candidate
+                    job = self._checked(entry, dataset, beneath[entry.label], own=entry.values | candidate)
+            if (other := by_name.setdefault(job.dataset, dataset)) != dataset:
+                raise UserError(f"the datasets {other} and {dataset} have the same name; rename the folder of one")
+
+    def cells(self, diverged: Collection[Path] = ()) -> Iterator[Cell]:
+        """As far as the finished runs settle them. A candidate drops out only if its run has `diverged`."""
+        for dataset in self.grid.datasets:
+            settled = {"": self.grid.values}
+            for entry in self.grid.entries:
+                if entry.after not in settled:
+                    yield Cell(entry, dataset)
+                    continue
+                values = settled[entry.after] | entry.values
+                trials = tuple(self._trial(entry, dataset, values, candidate) for candidate in entry.candidates)
+                if (chosen := _winner(entry, trials, diverged)) is None:
+                    yield Cell(entry, dataset, trials)
+                    continue
+                settled[entry.label] = values | chosen
+                runs = tuple(self._job(entry, dataset, seed, values | chosen) for seed in self.grid.seeds)
+                yield Cell(entry, dataset, trials, chosen, runs)
+
+    def waiting(self, failed: Collection[Path], diverged: Collection[Path]) -> list[Job]:
+        jobs = {job.folder: job for cell in self.cells(diverged) for job in (*cell.trials, *cell.runs)}
+        return [job for folder, job in jobs.items() if not job.is_done and folder not in failed]
+
+    def _checked(self, entry: Entry, dataset: str, values: Values, own: Values) -> Job:
+        try:
+            job = self._job(entry, dataset, self.grid.seeds[0], values)
+        except UserError as error:
+            raise UserError(f"{entry.label} on {dataset}: {error}") from error
+        if unread := sorted(own.keys() & job.unread):
+            raise UserError(f"{entry.label} does not read {unread[0]}; give that key to a method that does, or drop it")
+        return job
+
+    def _trial(self, entry: Entry, dataset: str, values: Values, candidate: Values) -> Job:
+        job = self._job(entry, dataset, self.grid.seeds[0], values | candidate, _VALIDATION)
+        return replace(job, title=f"{job.title}, on validation with {spelt(candidate)}")
+
+    def _job(self, entry: Entry, dataset: str, seed: int, values: Values, last: Values | None = None) -> Job:
+        values = values | self.grid.overrides | (last or {})
+        return make_job(entry, dataset, seed, values, self.grid.preset, self.root)
+
+
+def _check_overrides(entry: Entry, overrides: Values) -> None:
+    """The command line must win, and cannot where a method tries several values."""
+    varied = {key: "drop it, or pass --no-choice" for candidate in entry.candidates for key in candidate}
+    varied |= {entry.sweep[0]: "drop it"} if entry.sweep else {}
+    for key, cure in varied.items():
+        is_rate = key.startswith("TRAINER.") and key.endswith(".LR")
+        if fixed := overrides.keys() & ({key, "OPTIM.LR"} if is_rate else {key}):
+            raise UserError(f"the command line fixes {fixed.pop()}, but {entry.label} varies {key}; {cure}")
+
+
+def _winner(entry: Entry, trials: tuple[Job, ...], diverged: Collection[Path]) -> Values | None:
+    """The first of the best."""
+    if not trials:
+        return {}
+    scored = [at for at, job in enumerate(trials) if job.is_done]
+    if not scored or not all(job.is_done or job.folder in diverged for job in trials):
+        return None
+    return entry.candidates[max(scored, key=lambda at: trials[at].score())]

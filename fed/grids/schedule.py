@@ -1,0 +1,78 @@
+"""Runs a plan to its end, and writes down which runs make its table."""
+
+import re
+from collections.abc import Collection, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from pathlib import Path
+from typing import Any
+
+from fed.grids.jobs import Job
+from fed.grids.plan import Cell, Plan
+from fed.grids.workers import Workers
+from fed.utils.progress import progress
+from fed.utils.storage import write_json
+
+Failures = dict[Path, str]  # by folder: the run, and what went wrong
+
+
+def run_plan(plan: Plan, workers: Workers) -> Failures:
+    failures: Failures = {}
+    running: dict[Future[str], Job] = {}
+    try:
+        with progress("Benchmark", "run", total=0) as bar:
+            while waiting := plan.waiting(failures, diverged(failures)):  # each pass may settle a choice
+                bar.total = bar.n + len(waiting)
+                while waiting or running:
+                    while len(running) < workers.slots and (job := _first_ready(waiting, running.values())):
+                        waiting.remove(job)
+                        bar.write(f"Running {job.title}")
+                        running[workers.start(job.prepare(), job.folder)] = job
+                    for outcome in wait(running, return_when=FIRST_COMPLETED).done:
+                        job = running.pop(outcome)
+                        if not job.is_done:
+                            failures[job.folder] = f"{job.title}: {_explained(outcome.result())}"
+                            bar.write(f"Failed: {failures[job.folder]}")
+                        bar.update()
+    finally:
+        workers.stop()
+    return failures
+
+
+def diverged(failures: Failures) -> list[Path]:
+    """Failures that are the settings' own. A lack of memory, say, tells nothing about a candidate."""
+    return [folder for folder, cause in failures.items() if re.search(r"(became|gave) NaN", cause)]
+
+
+def write_index(plan: Plan, cells: Sequence[Cell]) -> Path:
+    """The file that `fedprompt report` takes."""
+
+    def described(cell: Cell) -> dict[str, Any]:
+        scores = [job.score() if job.is_done else None for job in cell.trials]
+        return {
+            "label": cell.entry.label,
+            "dataset": cell.dataset,
+            "sweep": cell.entry.sweep,
+            "chosen": cell.chosen,
+            "trials": [{"values": one, "score": at} for one, at in zip(cell.entry.candidates, scores, strict=False)],
+            "runs": [job.folder.relative_to(plan.root).as_posix() for job in cell.runs if job.is_done],
+        }
+
+    index = plan.root / f"{plan.grid.name}.json"
+    write_json(index, {"title": plan.grid.title, "within": plan.grid.within, "cells": list(map(described, cells))})
+    return index
+
+
+def _explained(cause: str) -> str:
+    if cause.startswith("--model-dir"):  # which the user never passed
+        return "its images or weights have changed since the earlier runs here; use another --output-dir"
+    return cause or "it left no results"
+
+
+def _first_ready(waiting: list[Job], running: Collection[Job]) -> Job | None:
+    """A job waits while another computes a stage that it could then copy."""
+
+    def is_ready(job: Job) -> bool:
+        lacking = [stage for stage in job.stages if not job.finished_with(stage)]
+        return not any(job.shares(stage, other) for stage in lacking for other in running)
+
+    return next(filter(is_ready, waiting), None)

@@ -1,0 +1,196 @@
+"""Our engine as a trainer of Dassl's: its config and datasets in, our run out."""
+
+import json
+import logging
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+from dassl.config.defaults import _C as HOST_DEFAULTS
+from dassl.data.datasets import DATASET_REGISTRY as HOST_DATASETS
+from dassl.data.datasets import build_dataset
+from dassl.engine import TRAINER_REGISTRY as HOST_TRAINERS
+from dassl.utils import set_random_seed
+from yacs.config import CfgNode
+
+from fed.data.loading import dataset_class, load_dataset
+from fed.data.subsets import by_label, few_shot
+from fed.interop.wrapped import Federated, Host, WrappedMethod
+from fed.runs.method import Method
+from fed.runs.run import Experiment
+from fed.settings.config import WRAPPER, dassl_values, resolve
+from fed.settings.dassl_keys import DASSL_OPTIONS, NO_BEARING, refuse_unhonoured
+from fed.settings.keys import OPERATIONAL, all_options, method_node
+from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
+from fed.settings.values import Values, changed, flatten, names, nest, read_yaml
+from fed.utils.errors import UserError
+from fed.utils.log import ending_cleanly
+
+log = logging.getLogger(__name__)
+
+_OF_A_HOST_DATASET = ("SEED", "DATASET.NAME", "DATASET.NUM_SHOTS", "DATASET.SUBSAMPLE_CLASSES")
+_SCHEDULE = ("OPTIM.LR", "OPTIM.LR_SCHEDULER", "OPTIM.WARMUP_EPOCH", "OPTIM.WARMUP_TYPE", "OPTIM.WARMUP_CONS_LR")
+# How the keys start that a wrapped trainer reads by itself, bar the schedule's, which the round loop takes over.
+_OF_A_WRAPPED_TRAINER = ("INPUT.", "OPTIM.", "DATALOADER.", "MODEL.HEAD.")
+_OF_THE_LOOP = ("OPTIM.LR", "OPTIM.WARMUP_", "OPTIM.STEPSIZE", "OPTIM.GAMMA", "OPTIM.MAX_EPOCH")
+
+
+class _Hosted:
+    """All that CoOp's train.py asks of a trainer."""
+
+    def __init__(self, cfg: CfgNode) -> None:
+        self._host_cfg = cfg
+        self._model_dir: str = ""
+        self._epoch: int | None = None
+        self._datasets: dict[str, tuple[str, Any]] = {}
+        host_log = getattr(getattr(sys.stdout, "file", None), "name", None)
+        with ending_cleanly():
+            chosen = _chosen_by_user(cfg)
+            self._dataset_keys = {key: chosen.pop(key) for key in dassl_values(chosen) if key.startswith("DATASET.")}
+            resolved = resolve(chosen, host_datasets=HOST_DATASETS.registered_names())
+            log_file = Path(host_log) if host_log else None
+            self._experiment = Experiment(resolved, chosen, self._load_dataset, log_file, self._make_method)
+
+    def train(self) -> None:
+        with ending_cleanly():
+            self._experiment.run(self._model_dir, epoch=self._epoch)
+
+    def test(self) -> None:
+        with ending_cleanly():
+            self._experiment.run(self._model_dir, eval_only=True, epoch=self._epoch)
+
+    def load_model(self, directory: str, epoch: int | None = None) -> None:
+        self._model_dir, self._epoch = directory, epoch
+
+    def _make_method(self, cfg: CfgNode, name: str, *shared: Any) -> Method:
+        if TRAINER_REGISTRY.get(name) is not Federated:
+            return Method(cfg, name, *shared)
+        host = Host(self._host_cfg, _wrapped_settings(self._host_cfg), self._datasets)
+        return WrappedMethod(host, cfg, name, *shared)
+
+    def _load_dataset(self, cfg: CfgNode) -> Any:
+        name = cfg.DATASET.NAME
+        if _is_the_hosts(name):
+            dataset = self._host_dataset(cfg)
+        else:
+            refuse_unhonoured(dassl_values(self._dataset_keys))
+            dataset = load_dataset(cfg)
+        self._datasets[getattr(dataset, "title", "") or name] = name, dataset
+        return dataset
+
+    def _host_dataset(self, cfg: CfgNode) -> Any:
+        """Dassl leaves shots and class cuts to each dataset, and many of them read neither key."""
+        name, shots, classes = cfg.DATASET.NAME, cfg.DATASET.NUM_SHOTS, cfg.DATASET.SUBSAMPLE_CLASSES
+        dataset = self._built_by_host(cfg)
+        for fact in ("template", "title", "is_test_only"):
+            if not hasattr(dataset, fact):
+                setattr(dataset, fact, getattr(dataset_class(name), fact))
+        if dataset.is_test_only:
+            return dataset
+        if classes != "all":
+            whole = self._built_by_host(changed(cfg, {"DATASET.SUBSAMPLE_CLASSES": "all"}))
+            if len(by_label(whole.train_x)) == len(by_label(dataset.train_x)):
+                raise UserError(f"{name} does not read DATASET.SUBSAMPLE_CLASSES; use PROTOCOL coop_base2new instead")
+        if 0 < shots < max(map(len, by_label(dataset.train_x).values())):
+            log.warning(f"{name} does not read DATASET.NUM_SHOTS, so fedprompt draws its {shots} shots.")
+            dataset._train_x = few_shot(dataset.train_x, shots, random.Random(cfg.SEED))
+        elif shots > 0 and self._host_cfg.SEED < 0:
+            log.warning(f"With no --seed above 0, {name}'s shots are not those that the checkout's own trainers get.")
+        return dataset
+
+    def _built_by_host(self, cfg: CfgNode) -> Any:
+        # The host draws its shots from these generators, and saves them for the user's own baselines to train on.
+        set_random_seed(cfg.SEED)
+        asked = {key: value for key, value in flatten(cfg).items() if key in _OF_A_HOST_DATASET}
+        try:
+            return build_dataset(changed(self._host_cfg, asked))
+        except FileNotFoundError as error:
+            raise UserError(f"{cfg.DATASET.NAME} needs {error.filename}, which is missing; check --root") from error
+
+
+def install() -> None:
+    TRAINER_REGISTRY.register(Federated)
+    _offer()
+    for registry in (TRAINER_REGISTRY, ADAPTER_REGISTRY, DATASET_REGISTRY):
+        registry.listeners.append(_offer)
+
+    # The host's names win, whatever the import order: its own CoOp may register after ours.
+    register = HOST_TRAINERS._do_register
+
+    def register_over_ours(name: str, obj: Any, force: bool = False) -> None:
+        is_ours = name in HOST_TRAINERS.registered_names() and _Hosted in getattr(
+            HOST_TRAINERS.get(name), "__mro__", ()
+        )
+        register(name, obj, force=force or is_ours)
+
+    HOST_TRAINERS._do_register = register_over_ours
+
+
+def _offer() -> None:
+    """Add the keys and trainers that the host lacks."""
+    present = flatten(HOST_DEFAULTS)
+    _graft(nest({key: option.default for key, option in all_options().items() if key not in present}), HOST_DEFAULTS)
+    for name in set(TRAINER_REGISTRY.registered_names()) - set(HOST_TRAINERS.registered_names()):
+        HOST_TRAINERS.register(type(name, (_Hosted,), {}))
+
+
+def _graft(new: CfgNode, host: CfgNode) -> None:
+    for key, value in new.items():
+        if key not in host:
+            host[key] = value
+        elif isinstance(host[key], CfgNode) and isinstance(value, CfgNode):
+            _graft(value, host[key])
+
+
+def _is_the_hosts(name: str) -> bool:
+    if name not in HOST_DATASETS.registered_names():
+        return False
+    return not (dataset_class(name).replaces_dassl and HOST_DATASETS.get(name).__module__.startswith("dassl."))
+
+
+def _chosen_by_user(cfg: CfgNode) -> Values:
+    """What the user set. Our presets go beneath it, in place of Dassl's defaults (Adam at 3e-4).
+
+    Keys that neither we nor Dassl know are the checkout's own, for its own trainers or datasets.
+    """
+    values, host_defaults, named = flatten(cfg), flatten(HOST_DEFAULTS), _keys_on_command_line()
+    known = (all_options().keys() | DASSL_OPTIONS.keys()) & values.keys()
+    chosen = {
+        key: values[key] for key in sorted(known) if key in named or values[key] != host_defaults.get(key, values[key])
+    }
+    rows = names(chosen.get("TRAINER.ROWS", "")) or [cfg.TRAINER.NAME]
+    if rows == [WRAPPER]:
+        chosen = {key: value for key, value in chosen.items() if not _only_the_wrapped_reads(key)}
+    # A wrapped trainer keeps Dassl's defaults, so its rates must too.
+    return chosen | ({key: values[key] for key in _SCHEDULE} if WRAPPER in rows else {})
+
+
+def _only_the_wrapped_reads(key: str) -> bool:
+    if key.startswith("TRAINER."):
+        return method_node(key) not in ("", Federated.config_node())
+    is_dassls = key in DASSL_OPTIONS or key in ("OPTIM.NAME", "INPUT.TRANSFORMS")
+    return is_dassls and key.startswith(_OF_A_WRAPPED_TRAINER) and not key.startswith(_OF_THE_LOOP)
+
+
+def _wrapped_settings(cfg: CfgNode) -> Values:
+    """So that a run folder refuses a wrapped trainer with other keys of its own."""
+    options, defaults = all_options(), flatten(HOST_DEFAULTS)
+    read = {
+        f"Dassl's {key}": value
+        for key, value in flatten(cfg).items()
+        if (key not in options or _only_the_wrapped_reads(key))
+        and key not in (*OPERATIONAL, *NO_BEARING)
+        and (key not in defaults or value != defaults[key])
+    }
+    return json.loads(json.dumps(read))
+
+
+def _keys_on_command_line() -> set[str]:
+    """The host hands over only the merged config, which cannot show that a default was asked for by name."""
+    keys = set(sys.argv[1:])
+    for argument in sys.argv[1:]:
+        path = Path(argument.rpartition("=")[2])
+        if path.suffix in (".yaml", ".yml") and path.is_file():
+            keys.update(read_yaml(path))
+    return keys

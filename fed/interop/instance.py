@@ -1,0 +1,178 @@
+"""One unmodified Dassl trainer, built on one client's images, and the handles by which it is federated."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from io import BytesIO
+from itertools import chain
+from statistics import fmean
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from dassl.data.datasets import DATASET_REGISTRY, DatasetBase, Datum
+from dassl.engine import TRAINER_REGISTRY
+from dassl.utils import set_random_seed
+from PIL import Image
+from torch import Tensor, nn
+from yacs.config import CfgNode
+
+from fed.data.images import Picture
+from fed.data.streams import Example
+from fed.utils.errors import UserError
+from fed.utils.storage import Tensors, cache_root, write_bytes
+
+_NUMBER = "#"  # marks an optimiser's slot that is no tensor
+
+
+class Pool:
+    """Keeps one copy of tensors that are equal, so that all clients together hold one CLIP."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, list[Tensor]] = defaultdict(list)
+
+    def share(self, name: str, tensor: Tensor) -> Tensor:
+        for kept in self._kept[name]:
+            if kept.dtype == tensor.dtype and torch.equal(kept, tensor):
+                return kept
+        self._kept[name].append(tensor)
+        return tensor
+
+
+class Instance:
+    def __init__(self, cfg: CfgNode, classnames: Sequence[str], examples: Sequence[Example], pool: Pool) -> None:
+        self.name: str = cfg.TRAINER.NAME
+        dataset = _dataset(classnames, examples)
+        # Under the dataset's own name, by which trainers look up its template.
+        with patch.dict(DATASET_REGISTRY._obj_map, {cfg.DATASET.NAME: lambda _: dataset}):
+            set_random_seed(cfg.SEED)
+            self._trainer = trainer = TRAINER_REGISTRY.get(self.name)(cfg)
+        self.random_state = torch.get_rng_state()  # as it is when Dassl's own training starts
+        self.preprocess: Callable[[Image.Image], Tensor] = trainer.test_loader.dataset.transform
+        trainer.update_lr = lambda names=None: None  # the rate goes by round, whoever has had a turn
+
+        self._optimisers = {name: optimiser for name, optimiser in trainer._optims.items() if optimiser is not None}
+        groups = [group for optimiser in self._optimisers.values() for group in optimiser.param_groups]
+        self._multipliers = [group["lr"] / cfg.OPTIM.LR if cfg.OPTIM.LR else 1.0 for group in groups]
+        stepped = {id(parameter) for group in groups for parameter in group["params"] if parameter.requires_grad}
+        attributes = {name: value for name, value in vars(trainer).items() if isinstance(value, nn.Module)}
+        self._modules = nn.Module()  # which names each tensor once, after a registered model where it is in one
+        self._modules._modules.update(trainer._models)
+        self._modules._modules.update({f"self_{name}": module for name, module in attributes.items()})
+        parameters = dict(self._modules.named_parameters())
+        self.parameters = {name: parameter for name, parameter in parameters.items() if id(parameter) in stepped}
+        self._frozen = [parameter for name, parameter in parameters.items() if name not in self.parameters]
+        for name in parameters.keys() - self.parameters.keys():
+            parameters[name].data = pool.share(name, parameters[name].data)
+        self._frozen_sum = self._sum_of_frozen()
+        self._first_buffers = {name: pool.share(name, one.clone()) for name, one in self._modules.named_buffers()}
+
+    @torch.no_grad()
+    def load(self, parameters: Tensors, changed_buffers: Tensors) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(parameters[name])
+        for name, buffer in self._modules.named_buffers():
+            value = changed_buffers.get(name, self._first_buffers.get(name, buffer))
+            if value.shape != buffer.shape:
+                raise UserError(f"{self.name}'s buffer {name} fits only its training classes; use PROTOCOL official")
+            buffer.copy_(value)
+
+    def changed_buffers(self) -> Tensors:
+        """Most are token embeddings that never change, and would make up nearly all of a checkpoint."""
+        first, buffers = self._first_buffers, self._modules.named_buffers()
+        return {name: one.clone() for name, one in buffers if name not in first or not torch.equal(one, first[name])}
+
+    def train(self, epochs: range, lr: float, prox_mu: float, anchor: Tensors) -> float:
+        """The mean loss that the trainer reported, or 0 if it names none `loss`."""
+        trainer, step, losses = self._trainer, self._trainer.forward_backward, []
+
+        def step_and_record(*batches: Any) -> Any:
+            summary = step(*batches)
+            losses.append(float((summary or {}).get("loss", 0)))
+            return summary
+
+        def pull_to_anchor(optimiser: torch.optim.Optimizer, *_: object) -> None:
+            own = {id(parameter) for group in optimiser.param_groups for parameter in group["params"]}
+            for name, at in anchor.items():
+                if id(parameter := self.parameters[name]) in own and parameter.grad is not None:
+                    parameter.grad += prox_mu * (parameter.detach() - at.to(parameter))
+
+        with ExitStack() as changes:
+            changes.enter_context(patch.object(trainer, "forward_backward", step_and_record))
+            for optimiser in self._optimisers.values():
+                changes.enter_context(optimiser.register_step_pre_hook(pull_to_anchor))
+            for trainer.epoch in epochs:
+                for group, multiplier in zip(self._groups(), self._multipliers, strict=True):
+                    group["lr"] = lr * multiplier
+                trainer.before_epoch()
+                trainer.run_epoch()
+        if self._sum_of_frozen() != self._frozen_sum:
+            raise UserError(
+                f"{self.name} changes weights that no registered optimiser steps, and all clients share those; "
+                "register their optimiser, or keep them in buffers"
+            )
+        return fmean(losses or [0])
+
+    def logits(self, pixels: Tensor) -> Tensor:
+        self._trainer.set_model_mode("eval")
+        blank = torch.zeros(len(pixels), dtype=torch.long)
+        images, _ = self._trainer.parse_batch_test({"img": pixels, "label": blank, "domain": blank})
+        return self._trainer.model_inference(images).float()
+
+    def optimiser_state(self) -> Tensors:
+        return {
+            f"{name}/{number}/{slot}{'' if isinstance(value, Tensor) else _NUMBER}": torch.as_tensor(value).clone()
+            for name, optimiser in self._optimisers.items()
+            for number, slots in optimiser.state_dict()["state"].items()
+            for slot, value in slots.items()
+            if value is not None
+        }
+
+    def restore_optimisers(self, state: Tensors) -> None:
+        slots: dict[str, dict[int, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+        for key, tensor in state.items():
+            name, number, slot = key.rsplit("/", 2)
+            value = tensor.item() if slot.endswith(_NUMBER) else tensor.clone()
+            slots[name][int(number)][slot.removesuffix(_NUMBER)] = value
+        for name, optimiser in self._optimisers.items():
+            optimiser.load_state_dict(optimiser.state_dict() | {"state": dict(slots[name])})
+
+    def _groups(self) -> Iterator[dict[str, Any]]:
+        return chain.from_iterable(optimiser.param_groups for optimiser in self._optimisers.values())
+
+    def _sum_of_frozen(self) -> float:
+        return sum(parameter.detach().sum(dtype=torch.float64).item() for parameter in self._frozen)
+
+
+def seed_python_and_numpy(rng: np.random.Generator) -> None:
+    """Some of Dassl's samplers and transforms draw from these."""
+    seed = int(rng.integers(2**32))
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def stand_ins(classes: int) -> list[Example]:
+    """A grey image for each class, for an instance that only scores and must not see its test images."""
+    grey = np.full((32, 32, 3), 128, np.uint8)
+    return [Example(Picture("grey", grey), label) for label in range(classes)]
+
+
+def _dataset(classnames: Sequence[str], examples: Sequence[Example]) -> DatasetBase:
+    items = [Datum(_file_of(one.picture), one.label, one.domain, classnames[one.label]) for one in examples]
+    dataset = DatasetBase(train_x=items, test=items)  # Dassl needs some test list, and we never run its test
+    # Dassl would take these from the training images, among which a client lacks most classes.
+    dataset._num_classes, dataset._classnames = len(classnames), list(classnames)
+    dataset._lab2cname = dict(enumerate(classnames))
+    return dataset
+
+
+def _file_of(picture: Picture) -> str:
+    """Dassl reads only files, and CIFAR comes as arrays."""
+    if isinstance(picture.source, str):
+        return picture.source
+    if not (file := cache_root() / "images" / f"{picture.identity}.png").is_file():
+        picture.render().save(content := BytesIO(), "png")
+        write_bytes(file, content.getvalue())
+    return str(file)

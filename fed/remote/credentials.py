@@ -1,0 +1,121 @@
+"""The server's certificate, and a key for each site."""
+
+import ipaddress
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
+
+from fed.remote.processes import LOOPBACK
+from fed.utils.errors import UserError
+from fed.utils.limits import check_clients
+from fed.utils.storage import read_json, write_bytes, write_json
+from fed.utils.text import composed
+
+_VALID = timedelta(days=3650)
+
+
+@dataclass(frozen=True)
+class ServerKeys:
+    folder: Path
+
+    @property
+    def certificate(self) -> Path:
+        """It is its own authority, so no key exists that could sign another."""
+        return self.folder / "server.crt"
+
+    @property
+    def private_key(self) -> Path:
+        return self.folder / "server.key"
+
+    def hosts(self) -> list[str]:
+        try:
+            self.private_key.stat()
+            extensions = x509.load_pem_x509_certificate(self.certificate.read_bytes()).extensions
+            return [str(name.value) for name in extensions.get_extension_for_class(x509.SubjectAlternativeName).value]
+        except (FileNotFoundError, ValueError, x509.ExtensionNotFound) as error:
+            raise UserError(f"{self.folder} holds no keys of a server; make them with `fedprompt keys`") from error
+
+    def sites(self) -> dict[str, Path]:
+        """The public keys of those who may join."""
+        return {composed(file.stem): file for file in sorted(self.folder.glob("allowed/[!.]*.pub"))}
+
+    def file_for(self, site: str) -> Path:
+        return self.folder / "to-send" / f"{site}.key"
+
+    def make(self, hosts: Sequence[str], sites: Sequence[str]) -> list[Path]:
+        """What is there already stays. Returns the new sites' files."""
+        sites = site_names([*self.sites(), *sites])
+        if not self.certificate.exists():
+            self._make_certificate(hosts)
+        elif others := [host for host in hosts if str(_subject(host).value) not in self.hosts()]:
+            raise UserError(f"the certificate in {self.folder} does not name {others[0]}; make keys in a new folder")
+        return [self._make_site(site) for site in sites if site not in self.sites()]
+
+    def _make_certificate(self, hosts: Sequence[str]) -> None:
+        if not hosts:
+            raise UserError("the certificate must name the server; pass --host with its name or address")
+        subjects = list(dict.fromkeys(map(_subject, [*hosts, LOOPBACK])))  # Flower's own parts meet on loopback
+        key, now = ec.generate_private_key(ec.SECP384R1()), datetime.now(UTC)
+        name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "fedprompt server")])
+        certificate = (
+            x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
+            .not_valid_before(now - timedelta(days=1))
+            .not_valid_after(now + _VALID)
+            .add_extension(x509.SubjectAlternativeName(subjects), critical=False)
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .sign(key, hashes.SHA384())
+        )
+        write_bytes(self.private_key, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), secret=True)
+        write_bytes(self.certificate, certificate.public_bytes(Encoding.PEM))
+
+    def _make_site(self, site: str) -> Path:
+        key = ec.generate_private_key(ec.SECP384R1())
+        private = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()).decode()
+        write_json(self.file_for(site), vars(SiteKey(site, self.certificate.read_text(), private)), secret=True)
+        public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+        write_bytes(self.folder / "allowed" / f"{site}.pub", public)
+        return self.file_for(site)
+
+
+@dataclass(frozen=True)
+class SiteKey:
+    """All that a site needs to join, in one file. In insecure mode there is only the name."""
+
+    site: str
+    certificate: str = ""
+    private_key: str = ""
+
+    @classmethod
+    def read(cls, file: Path) -> "SiteKey":
+        record = read_json(file, cure := "give the file that `fedprompt keys` made for this site")
+        if not all(isinstance(record.get(name), str) and record[name] for name in cls.__annotations__):
+            raise UserError(f"{file} is no site's key; {cure}")
+        return cls(**{name: record[name] for name in cls.__annotations__})
+
+
+def site_names(given: Sequence[str]) -> list[str]:
+    """In the order in which a simulation numbers them. Each must serve as a file's name on any system."""
+    names: dict[str, str] = {}
+    for name in map(composed, given):
+        if not name.isprintable() or not re.fullmatch(r'[^\s.-][^/\\:*?"<>|,]{0,59}(?<![\s.])', name):
+            raise UserError(f"{name!r} cannot name a site; use up to 60 letters, digits, spaces, dots and hyphens")
+        if names.setdefault(name.casefold(), name) != name:
+            raise UserError(f"the sites {names[name.casefold()]!r} and {name!r} differ only in case; rename one")
+    check_clients(len(names), "the list of sites")
+    return sorted(names.values())
+
+
+def _subject(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        if not re.fullmatch(r"[\w-]+(\.[\w-]+)*", host, re.ASCII):
+            raise UserError(f"--host is {host!r}; give a host name or an IP address, with no port") from None
+        return x509.DNSName(host.lower())

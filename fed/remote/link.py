@@ -1,0 +1,141 @@
+"""The server's side of Flower: a SuperLink, the sites' keys, and a run of the relay app."""
+
+import json
+import os
+import shutil
+import socket
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+from subprocess import Popen
+from typing import Any
+
+from fed.remote.credentials import ServerKeys
+from fed.remote.processes import LOOPBACK, Flower, free_port
+from fed.remote.proxy import proxy
+from fed.utils.errors import UserError
+
+CONNECTION = "fedprompt"  # always named, since Flower's default one starts a SuperLink that outlives us
+
+_START_SECONDS = 180
+_APP = """
+[project]
+name = "fedprompt-relay"
+version = "1.0.0"
+description = "Passes messages between Flower and fedprompt"
+license = "MIT"
+dependencies = []
+
+[tool.flwr.app]
+publisher = "fedprompt"
+
+[tool.flwr.app.components]
+serverapp = "relay:server"
+clientapp = "relay:site"
+"""
+
+
+@dataclass(frozen=True)
+class News:
+    sent: dict[str, int]  # the node of each new message's id
+    replies: dict[str, bytes]  # by the id of the message answered; nothing for an error
+    online: set[int]
+
+
+@dataclass(frozen=True)
+class Link:
+    flower: Flower
+    process: "Popen[bytes]"
+    relay: Connection
+    registered: dict[int, str]  # the site of each node whose key is known
+    has_keys: bool
+
+    def exchange(self, outgoing: Mapping[int, bytes], seconds: float) -> News:
+        """A message that its node has not fetched after `seconds` is withdrawn."""
+        try:
+            for part in (json.dumps({"nodes": list(outgoing), "seconds": seconds}).encode(), *outgoing.values()):
+                self.relay.send_bytes(part)
+            while not self.relay.poll(0.5):
+                if self.process.poll() is not None:
+                    raise EOFError
+            news = json.loads(self.relay.recv_bytes())
+            replies = {message: self.relay.recv_bytes() for message in news["answered"]}
+        except (EOFError, OSError) as error:
+            raise _failed(self.flower, "stopped") from error
+        sent = {message: node for message, node in zip(news["sent"], outgoing, strict=False) if message}
+        return News(sent, replies, set(news["online"]))
+
+
+@contextmanager
+def open_link(
+    flower: Flower, port: socket.socket, keys: ServerKeys | None, public_keys: Mapping[str, Path]
+) -> Iterator[Link]:
+    with superlink(flower, port, keys, public_keys) as (process, registered):
+        submit(flower, Path(__file__).with_name("relay.py"))
+        with _once_up(flower, process, lambda: Client(str(flower.socket))) as relay:
+            yield Link(flower, process, relay, registered, keys is not None)
+
+
+@contextmanager
+def superlink(
+    flower: Flower, port: socket.socket, keys: ServerKeys | None, public_keys: Mapping[str, Path]
+) -> Iterator[tuple["Popen[bytes]", dict[int, str]]]:
+    """It has no database: no upload is stored, and a key that was taken out of the folder is forgotten."""
+    own_port = free_port()
+    flags, trust = ["--insecure"], "insecure = true"
+    if keys:
+        certificate = shutil.copy(keys.certificate, flower.home)
+        flags = [f"--ssl-{kind}={certificate}" for kind in ("certfile", "ca-certfile")]
+        flags += [f"--ssl-keyfile={keys.private_key.resolve()}", "--enable-supernode-auth"]
+        trust = f"root-certificates = {json.dumps(certificate, ensure_ascii=False)}"
+    table = f"[superlink.{CONNECTION}]", f'address = "{LOOPBACK}:{own_port}"', trust
+    (flower.home / "config.toml").write_text("\n".join(["[superlink]", f'default = "{CONNECTION}"', *table]), "utf-8")
+
+    def register(key: Path) -> int:
+        return int(_control(flower, f"refused the key {key}", "supernode", "register", key.resolve())["node-id"])
+
+    with (
+        flower.running("flower-superlink", "--host", LOOPBACK, "--port", own_port, *flags) as process,
+        proxy(port, own_port, keys) as is_open,
+    ):
+        _once_up(flower, process, lambda: socket.create_connection((LOOPBACK, own_port))).close()
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            registered = dict(zip(threads.map(register, public_keys.values()), public_keys, strict=True))
+        is_open.set()
+        yield process, registered
+
+
+def submit(flower: Flower, source: Path) -> None:
+    app = flower.home / "relay"
+    app.mkdir()
+    shutil.copy(source, app / "relay.py")
+    (app / "pyproject.toml").write_text(_APP)
+    _control(flower, "refused the run", "run", app)
+
+
+def _control(flower: Flower, failure: str, *words: object) -> dict[str, Any]:
+    """Flower's command exits with 0 even when it fails."""
+    output = flower.output("flwr", *words, CONNECTION, "--format", "json")
+    with suppress(ValueError):
+        if (answer := json.loads(output)).get("success"):
+            return answer
+    with flower.log.open("a", encoding="utf-8") as log:
+        log.write(output)
+    raise _failed(flower, failure)
+
+
+def _once_up(flower: Flower, process: "Popen[bytes]", connect: Callable[[], Any]) -> Any:
+    end = time.monotonic() + _START_SECONDS
+    while process.poll() is None and time.monotonic() < end:
+        with suppress(ConnectionRefusedError, FileNotFoundError):
+            return connect()
+        time.sleep(0.1)
+    raise _failed(flower, "did not start")
+
+
+def _failed(flower: Flower, how: str) -> UserError:
+    return UserError(f"Flower {how}; see {flower.log}, then run the same command to carry on")

@@ -1,0 +1,131 @@
+"""A site's side of Flower: a SuperNode that is kept running, and whose messages this process answers."""
+
+import logging
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Listener
+from queue import Empty, SimpleQueue
+from subprocess import Popen
+from threading import Thread
+
+import httpx
+
+from fed.remote.credentials import SiteKey
+from fed.remote.processes import LOOPBACK, THIS_MACHINE, Flower, free_port
+from fed.utils.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# A node that was killed counts as online for a minute, and until then its key is refused like an unknown one.
+_REFUSAL_SECONDS = 75.0
+_ACCEPTED_AFTER_SECONDS, _PAUSE_SECONDS, _LINGER_SECONDS = 45, 2, 20
+
+
+@dataclass(frozen=True)
+class Node:
+    flower: Flower
+    server: str  # HOST:PORT
+    key: SiteKey
+
+    def serve(self, answer: Callable[[bytes], bytes], is_over: Callable[[], bool]) -> None:
+        with self._calls() as calls:
+            refused_since = None
+            while True:
+                if self._await_server():
+                    refused_since = None
+                started, answered = time.monotonic(), 0
+                with self.running() as process:
+                    while process.poll() is None:
+                        answered += _answer_one(calls, answer)
+                        if is_over():
+                            self._linger()
+                            return
+                if answered or time.monotonic() - started > _ACCEPTED_AFTER_SECONDS:
+                    log.info("Lost the server; joining again")
+                    refused_since = None
+                elif refused_since is None:
+                    log.info(f"The server refused this site; trying for {_REFUSAL_SECONDS:g} s, as after a crash")
+                    refused_since = time.monotonic()
+                elif started - refused_since > _REFUSAL_SECONDS:
+                    raise UserError(
+                        f"the server at {self.server} refuses the site {self.key.site}: its key is not among the "
+                        f"allowed, or is in use, or this machine's clock is wrong; see {self.flower.log}"
+                    )
+                time.sleep(_PAUSE_SECONDS)
+
+    @contextmanager
+    def running(self) -> Iterator["Popen[bytes]"]:
+        flags = ["--insecure"]
+        if self.key.private_key:
+            certificate, private_key = self.flower.home / "server.crt", self.flower.home / "site.key"
+            certificate.write_text(self.key.certificate)
+            private_key.write_text(self.key.private_key)
+            flags = [f"--root-certificates={certificate}", f"--auth-supernode-private-key={private_key}"]
+        own = "--host", LOOPBACK, "--port", free_port()
+        with self.flower.running("flower-supernode", f"--superlink={self.server}", *own, *flags) as process:
+            yield process
+
+    @contextmanager
+    def _calls(self) -> Iterator["SimpleQueue[Connection]"]:
+        calls: SimpleQueue[Connection] = SimpleQueue()
+
+        def accept() -> None:
+            with suppress(OSError):
+                while True:
+                    calls.put(listener.accept())
+
+        with Listener(str(self.flower.socket)) as listener:
+            Thread(target=accept, daemon=True).start()
+            yield calls
+
+    def _await_server(self) -> bool:
+        """Whether it took any waiting. Flower would retry a wrong certificate for ever, and without a word."""
+        if not (trouble := self._trouble()):
+            return False
+        said = ""
+        while trouble:
+            if "CERTIFICATE_VERIFY_FAILED" in trouble:
+                raise UserError(
+                    f"the certificate of {self.server} is not the one in this site's key, or does not name that host "
+                    f"({trouble}); check --server and --key"
+                )
+            if "WRONG_VERSION_NUMBER" in trouble or "RECORD_LAYER_FAILURE" in trouble:
+                raise UserError(f"{self.server} does not speak TLS; check --server, and whether it runs --insecure")
+            if trouble != said:
+                log.info(f"Waiting for the server at {self.server} ({(said := trouble)})")
+            time.sleep(_PAUSE_SECONDS / 2)
+            trouble = self._trouble()
+        return True
+
+    def _linger(self) -> None:
+        """While the node sends the last reply."""
+        end = time.monotonic() + _LINGER_SECONDS
+        while time.monotonic() < end and not self._trouble():
+            time.sleep(0.5)
+
+    def _trouble(self) -> str:
+        trusted = self.key.certificate
+        url = httpx.URL(f"{'https' if trusted else 'http'}://{self.server}/")
+        verify = ssl.create_default_context(cadata=trusted) if trusted else False
+        try:
+            status = httpx.get(url, verify=verify, trust_env=url.host not in THIS_MACHINE).status_code
+        except httpx.TransportError as error:
+            return str(error) or type(error).__name__
+        return {204: "", 503: "it is starting"}.get(status, "something else answers there")
+
+
+def _answer_one(calls: "SimpleQueue[Connection]", answer: Callable[[bytes], bytes]) -> bool:
+    """A caller that has gone is no fault of ours: the server asks again."""
+    try:
+        caller = calls.get(timeout=0.2)
+        question = caller.recv_bytes()
+    except (Empty, EOFError, OSError):
+        return False
+    with caller:
+        reply = answer(question)
+        with suppress(OSError):
+            caller.send_bytes(reply)
+    return True

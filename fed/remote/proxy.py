@@ -1,0 +1,95 @@
+"""The sites' port.
+
+A SuperLink lets whoever reaches its port start runs and register keys, so it listens on loopback behind this.
+"""
+
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from threading import Event, Thread
+
+import httpx
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from fed.remote.credentials import ServerKeys
+from fed.remote.processes import LOOPBACK, address
+from fed.utils.errors import UserError
+
+_FLEET = (
+    "activate-node",
+    "deactivate-node",
+    "send-node-heartbeat",
+    "pull-messages",
+    "push-messages",
+    "get-run",
+    "get-fab",
+    "push-object",
+    "pull-object",
+    "confirm-message-received",
+)
+_WITHOUT_KEYS = "register-node", "unregister-node"
+_LARGEST_BODY = 16 << 20  # Flower sends arrays in chunks of 5 MiB
+_OF_ONE_HOP = {"host", "connection", "content-length", "content-encoding", "transfer-encoding", "date", "server"}
+_RETRY = 503  # which nodes wait out
+
+
+def listening(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise UserError(f"cannot listen on {address(host, port)} ({error}); change --listen or --port") from error
+
+
+@contextmanager
+def proxy(port: socket.socket, link_port: int, keys: ServerKeys | None) -> Iterator[Event]:
+    """Nothing is passed on until the event is set."""
+    is_open = Event()
+    link = httpx.AsyncClient(
+        base_url=f"{'https' if keys else 'http'}://{LOOPBACK}:{link_port}",
+        verify=ssl.create_default_context(cafile=keys.certificate) if keys else True,
+        timeout=60,
+        trust_env=False,
+    )
+
+    async def forward(path: str, request: Request) -> Response:
+        if not is_open.is_set():
+            return Response(status_code=_RETRY)
+        body = bytearray()
+        try:
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > _LARGEST_BODY:
+                    return Response(status_code=413)
+            headers = [pair for pair in request.headers.raw if pair[0].decode() not in _OF_ONE_HOP]
+            reply = await link.post(path, content=bytes(body), headers=headers)
+        except (httpx.TransportError, ClientDisconnect):
+            return Response(status_code=_RETRY)
+        kept = {name: value for name, value in reply.headers.items() if name not in _OF_ONE_HOP}
+        return Response(reply.content, reply.status_code, kept)
+
+    async def state(request: Request) -> Response:
+        return Response(status_code=204 if is_open.is_set() else _RETRY)
+
+    paths = [f"/v1/fleet/{name}" for name in (_FLEET if keys else _FLEET + _WITHOUT_KEYS)]
+    routes = [Route("/", state), *(Route(path, partial(forward, path), methods=["POST"]) for path in paths)]
+    config = uvicorn.Config(
+        Starlette(routes=routes),
+        ssl_certfile=keys.certificate if keys else None,
+        ssl_keyfile=keys.private_key if keys else None,
+        log_level="critical",
+        timeout_graceful_shutdown=2,
+    )
+    server = uvicorn.Server(config)
+    thread = Thread(target=server.run, args=([port],), daemon=True)
+    thread.start()
+    try:
+        yield is_open
+    finally:
+        server.should_exit = True
+        thread.join()

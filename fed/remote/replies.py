@@ -1,0 +1,68 @@
+"""All that a site may send, and how the server checks it. Each check raises ValueError with the reason."""
+
+from collections.abc import Collection
+from typing import Any
+
+from fed.federation.messages import Message
+from fed.utils.storage import Tensors
+
+COUNTS = "correct", "total"
+
+# A site that cannot do as asked sends one of these words. Its own error may name its files.
+REFUSALS = {
+    "release": "its release of fedprompt cannot work with the server's",
+    "settings": "it does not know the settings, as when it lacks an --import",
+    "backbone": "its backbone is not the server's",
+    "classes": "it has a class that is not in the run's list",
+    "folder": "its run folder holds another run, or other images",
+    "state": "its run folder lacks its earlier state",
+    "failed": "it failed, and its own output says why",
+}
+
+
+def check_plain(reply: Message, fields: Collection[str] = ()) -> None:
+    if "refused" in reply.values:
+        raise ValueError(REFUSALS.get(str(reply.values["refused"]), REFUSALS["failed"]))
+    if set(reply.values) != set(fields):
+        raise ValueError("its reply has the wrong fields")
+
+
+def check_description(reply: Message) -> None:
+    check_plain(reply, ("classes", "examples"))
+    classes, examples = reply.values["classes"], reply.values["examples"]
+    is_list = isinstance(classes, list) and classes and all(isinstance(name, str) and name.strip() for name in classes)
+    if not (is_list and _is_count(examples) and examples):
+        raise ValueError("it did not give its classes and its number of images")
+
+
+def check_upload(reply: Message, like: Tensors) -> None:
+    check_plain(reply)
+    if reply.tensors.keys() != like.keys():
+        raise ValueError("its upload has the wrong keys")
+    for name, expected in like.items():
+        tensor = reply.tensors[name]
+        if (tensor.shape, tensor.dtype) != (expected.shape, expected.dtype):
+            raise ValueError(f"its {name} has the wrong shape or type")
+        if not tensor.isfinite().all():
+            raise ValueError(f"its {name} is not finite")
+
+
+def check_scores(reply: Message, rows: Collection[str]) -> None:
+    check_plain(reply, rows)
+    for score in reply.values.values():
+        is_counts = isinstance(score, dict) and set(score) == set(COUNTS) and all(map(_is_count, score.values()))
+        if not (is_counts and score["correct"] <= score["total"]):
+            raise ValueError("its scores are not counts of correct answers")
+
+
+def counts_of(score: dict[str, Any]) -> dict[str, int]:
+    return {name: score.get(name, 0) for name in COUNTS}
+
+
+def with_accuracy(counts: dict[str, int]) -> dict[str, Any]:
+    """Nothing, if nothing was scored."""
+    return counts | {"accuracy": 100 * counts["correct"] / counts["total"]} if counts["total"] else {}
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**40

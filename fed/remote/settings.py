@@ -1,0 +1,72 @@
+"""Which config keys are the server's to set, and which each site's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from yacs.config import CfgNode
+
+from fed.data.loading import FOLDER_DATASET, dataset_entries
+from fed.federation.trainer import Trainer
+from fed.runs.folder import keys_of
+from fed.runs.method import check_adapters, mode_of, trainer_names
+from fed.settings.config import checked, resolve
+from fed.settings.keys import OPERATIONAL, default_values
+from fed.settings.registry import TRAINER_REGISTRY
+from fed.settings.values import Values, changed
+from fed.utils.errors import UserError
+
+_BACKBONE = "MODEL.BACKBONE.NAME"
+_OF_OWN_DATA = "DATASET.LAYOUT", "DATASET.CLASS_NAMES"
+_NOT_A_SITES = "RESUME", "FED.VALIDATE_EVERY", "FED.CHECKPOINT_SECONDS"
+_OF_A_SITE = (_BACKBONE, *_OF_OWN_DATA, *(key for key in OPERATIONAL if key not in _NOT_A_SITES))
+_NEED_ALL_DATA = (
+    "PROTOCOL",
+    "DATASET.TARGETS",
+    "DATASET.NUM_SHOTS",
+    "DATASET.SUBSAMPLE_CLASSES",
+    "FED.CLIENTS_PER_DOMAIN",
+    "MODEL.INIT_WEIGHTS",
+    "RESUME",
+)
+_DEALING = "FED.NUM_CLIENTS", "FED.ALPHA", "FED.CLASSES_PER_CLIENT"
+
+
+def server_config(chosen: Mapping[str, Any], preset: str) -> CfgNode:
+    """The sites are the clients, so the keys that deal images to clients are set aside."""
+    defaults = default_values()
+    for key, value in checked({key: chosen[key] for key in _NEED_ALL_DATA if key in chosen}).items():
+        if value != defaults[key]:
+            raise UserError(f"{key} {value} works only in a simulation; drop it, or use `fedprompt train`")
+    if key := next((key for key in _OF_OWN_DATA if chosen.get(key)), ""):
+        raise UserError(f"{key} is about a site's own folders; set it there, with `fedprompt site`")
+    fixed = {key: defaults[key] for key in (*_NEED_ALL_DATA, *_DEALING)}
+    fixed |= {"DATASET.NAME": FOLDER_DATASET, "FED.PARTITION": "domain", "FED.CHECKPOINT_SECONDS": 0.0}
+    cfg = resolve({**chosen, **fixed}, preset)
+    check_adapters(cfg)
+    if cfg.FED.DP_NOISE and cfg.FED.VALIDATE_EVERY:  # a crash before the checkpoint would release a round twice
+        raise UserError("ε would not cover validation across machines; drop FED.VALIDATE_EVERY or FED.DP_NOISE")
+    for name in trainer_names(cfg):
+        if mode_of(cfg, name) == "centralised" and TRAINER_REGISTRY.get(name).build is not Trainer.build:
+            raise UserError(f"{name} would need all images in one place; set FED.MODE to federated or local")
+    return cfg
+
+
+def for_sites(cfg: CfgNode) -> Values:
+    return {key: value for key, value in keys_of(cfg).items() if key not in _OF_A_SITE} | {
+        "FED.VALIDATE_EVERY": cfg.FED.VALIDATE_EVERY
+    }
+
+
+def own_values(chosen: Mapping[str, Any], data: str) -> Values:
+    """A site's, from its command line."""
+    values = checked(chosen)
+    if others := [key for key in values if key not in _OF_A_SITE]:
+        raise UserError(f"{others[0]} is the server's to set; a site sets only {', '.join(_OF_A_SITE)}")
+    if len(entries := dataset_entries(data)) != 1:
+        raise UserError(f"--data is {data!r}; give one folder of class folders, or one CSV file")
+    return values | {"DATASET.NAME": entries[0]}
+
+
+def site_config(own: Values, of_server: Mapping[str, Any]) -> CfgNode:
+    shared = {key: value for key, value in checked(of_server).items() if key not in _OF_A_SITE}
+    return changed(CfgNode(), default_values() | shared | own)

@@ -1,0 +1,120 @@
+"""Asks many sites at once, with a deadline and a quorum."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from fed.federation.messages import Message
+from fed.remote.link import Link, News
+from fed.remote.wire import pack, unpack
+from fed.utils.text import a_few
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS, _REMINDER_SECONDS, _LONGEST_LIFE = 0.2, 30, 12 * 3600
+_MOST_ERRORS = 3  # of Flower's, for one site and one question
+
+Check = Callable[[Message], None]  # raises ValueError, with the reason, for a reply that cannot be used
+Keep = Callable[[str, Message], None]  # sees each usable reply as it arrives
+
+
+@dataclass
+class Answers:
+    usable: dict[str, Message] = field(default_factory=dict)
+    dropped: dict[str, str] = field(default_factory=dict)  # with the reason
+    silent: list[str] = field(default_factory=list)
+
+    def reasons(self) -> dict[str, str]:
+        return self.dropped | dict.fromkeys(self.silent, "it did not answer")
+
+
+class Sites:
+    """A site is known by its key. Without keys, a new node is asked for its name, and believed."""
+
+    def __init__(self, link: Link, names: Sequence[str]) -> None:
+        self._link, self._names = link, names
+        self._nodes = {site: node for node, site in link.registered.items()}
+        self._online: set[int] = set()
+        self._greeted: dict[int, str] = {}  # with the id of the greeting
+
+    def ask(
+        self,
+        messages: Mapping[str, Message],
+        check: Check,
+        needed: int,
+        seconds: float = math.inf,
+        grace: float = 0,
+        keep: Keep | None = None,
+    ) -> Answers:
+        """Waits up to `seconds`, but for sites that are offline only `grace`, unless they are `needed`."""
+        started, answers, errors = time.monotonic(), Answers(), dict.fromkeys(messages, 0)
+        sent: dict[str, str] = {}  # the site of each message's id
+        working: dict[str, int] = {}  # the node to which each site's message went
+        reminded = 0.0
+        while waiting := [site for site in messages if site not in answers.usable and site not in answers.dropped]:
+            waited = time.monotonic() - started
+            due = {self._nodes[site]: site for site in waiting if site not in working and self.is_online(site)}
+            is_settled = len(answers.usable) >= needed and not (working or due) and waited > grace + _POLL_SECONDS
+            if waited >= seconds or is_settled or len(answers.usable) + len(waiting) < needed:
+                answers.silent = waiting
+                break
+            if waited - reminded >= _REMINDER_SECONDS:
+                reminded, described = waited, (one if self.is_online(one) else f"{one} (offline)" for one in waiting)
+                log.info(f"Waiting for {a_few(described)}")
+            news = self._exchange({node: pack(messages[site]) for node, site in due.items()}, seconds - waited)
+            sent |= {message: due[node] for message, node in news.sent.items() if node in due}
+            working |= {due[node]: node for node in news.sent.values() if node in due}
+            for message, content in news.replies.items():
+                if (site := sent.get(message, "")) in waiting:
+                    working.pop(site, None)
+                    errors[site] += not content
+                    if content or errors[site] >= _MOST_ERRORS:
+                        waiting.remove(site)
+                        _take(answers, site, content, check)
+                        if keep and site in answers.usable:
+                            keep(site, answers.usable[site])
+            # One that went away is asked again if it comes back.
+            working = {site: node for site, node in working.items() if node in self._online & {self._nodes[site]}}
+            time.sleep(_POLL_SECONDS if waiting else 0)
+        return answers
+
+    def is_online(self, site: str) -> bool:
+        return self._nodes.get(site) in self._online
+
+    def _exchange(self, outgoing: dict[int, bytes], seconds: float) -> News:
+        strangers = set() if self._link.has_keys else self._online - self._greeted.keys()
+        greetings = dict.fromkeys(strangers, pack(Message(values={"verb": "name"})))
+        news = self._link.exchange(outgoing | greetings, min(seconds, _LONGEST_LIFE))
+        self._online = news.online
+        self._greeted |= {node: message for message, node in news.sent.items() if node in strangers}
+        for node, message in list(self._greeted.items()):
+            if news.replies.get(message):
+                self._meet(node, news.replies[message])
+            elif message in news.replies:
+                del self._greeted[node]  # to be asked again
+        return news
+
+    def _meet(self, node: int, content: bytes) -> None:
+        name = ""
+        with suppress(ValueError):
+            name = str(unpack(content).values.get("site"))
+        if name in self._names:
+            if self.is_online(name):
+                log.warning(f"Another machine has joined as {name}, and takes the first one's place.")
+            self._nodes[name] = node
+        else:
+            log.warning(f"A site called {a_few([name])} connected, and is ignored; --sites has {a_few(self._names)}.")
+
+
+def _take(answers: Answers, site: str, content: bytes, check: Check) -> None:
+    try:
+        if not content:
+            raise ValueError("Flower could not reach its worker")
+        reply = unpack(content)
+        check(reply)
+        answers.usable[site] = reply
+    except ValueError as error:
+        answers.dropped[site] = str(error)

@@ -1,0 +1,121 @@
+"""The round loop's back end for clients at other sites."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from fed.federation.messages import Message
+from fed.remote.replies import check_scores, check_upload, with_accuracy
+from fed.remote.sites import Answers, Check, Keep, Sites
+from fed.utils.errors import UserError
+from fed.utils.storage import Tensors
+from fed.utils.text import a_few
+
+log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 90  # in which a site that was killed can be back
+_DEADLINES_OF_A_LONG_STEP = 10  # such as encoding all images, or adapting to them
+
+
+@dataclass(frozen=True)
+class Patience:
+    deadline: float  # seconds for a round
+    quorum: float  # the share of those asked that must answer
+
+    def needed(self, asked: int) -> int:
+        return max(1, math.ceil(round(self.quorum * asked, 9)))
+
+
+@dataclass(frozen=True)
+class Clients:
+    """Every message holds the run's `terms`, so that a site that has restarted needs no catching up."""
+
+    sites: Sites
+    records: Mapping[str, Mapping[str, Any]]  # as in the run's record
+    terms: Mapping[str, Any]
+    patience: Patience
+
+    def ask(
+        self,
+        verb: str,
+        messages: Mapping[str, Message],
+        check: Check,
+        needed: int,
+        step: str,
+        is_long: bool = False,
+        keep: Keep | None = None,
+    ) -> dict[str, Message]:
+        """By client. Those who give no usable answer are left out, and fewer than `needed` end the run."""
+        clients, deadline = {self.records[client]["site"]: client for client in messages}, self.patience.deadline
+        addressed = {site: self._addressed(verb, client, messages[client]) for site, client in clients.items()}
+        seconds, grace = deadline, 0.0
+        if is_long:
+            seconds, grace = _DEADLINES_OF_A_LONG_STEP * deadline, min(deadline, _GRACE_SECONDS)
+        by_site = keep and (lambda site, reply: keep(clients[site], reply))
+        answers = self.sites.ask(addressed, check, needed, seconds, grace, by_site)
+        require(answers, needed, step)
+        for site, reason in answers.reasons().items():
+            log.warning(f"{site} is left out of {step}: {reason}.")
+        return {client: answers.usable[site] for site, client in clients.items() if site in answers.usable}
+
+    def _addressed(self, verb: str, client: str, message: Message) -> Message:
+        who = {"client": client, "examples": self.records[client]["training_images"]}
+        return Message(message.tensors, {"verb": verb, **self.terms, **who, **message.values})
+
+
+class OnFlower:
+    """For one method. The loop must write a checkpoint after every round.
+
+    A site saves its state whenever it trains, and every message says from which round's state to go on. So a round
+    that came too late is undone, and `save` and `restore` need no exchange.
+    """
+
+    def __init__(self, clients: Clients, method: str, shared: Tensors) -> None:
+        self._clients, self._method, self._shared = clients, method, shared
+        self.accepted = dict.fromkeys(clients.records, 0)  # each client's last round that went into the average
+
+    @property
+    def clients(self) -> list[str]:
+        return list(self._clients.records)
+
+    @property
+    def away(self) -> list[str]:
+        return [
+            name for name, about in self._clients.records.items() if not self._clients.sites.is_online(about["site"])
+        ]
+
+    def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
+        if verb == "restore":
+            self.accepted |= {client: message.values["round"] for client, message in messages.items()}
+        if verb in ("save", "restore"):
+            return {client: Message(values={"round": self.accepted[client]}) for client in messages}
+        placed = {
+            client: Message(one.tensors, {"method": self._method, "state": self.accepted[client], "orders": one.values})
+            for client, one in messages.items()
+        }
+        return {"fit": self._fit, "validate": self._validate}[verb](placed)
+
+    def _fit(self, messages: Mapping[str, Message]) -> dict[str, Message]:
+        number, needed = next(iter(messages.values())).values["orders"]["round"], self._clients.patience.needed
+        uploads = self._clients.ask(
+            "fit", messages, lambda reply: check_upload(reply, self._shared), needed(len(messages)), f"round {number}"
+        )
+        self.accepted |= dict.fromkeys(uploads, number)
+        sizes = {client: self._clients.records[client]["training_images"] for client in uploads}
+        return {client: Message(upload.tensors, {"examples": sizes[client]}) for client, upload in uploads.items()}
+
+    def _validate(self, messages: Mapping[str, Message]) -> dict[str, Message]:
+        replies = self._clients.ask("validate", messages, lambda reply: check_scores(reply, ["val"]), 0, "validation")
+        return {client: Message(values=with_accuracy(reply.values["val"])) for client, reply in replies.items()}
+
+
+def require(answers: Answers, needed: int, step: str) -> None:
+    if len(answers.usable) < needed:
+        # Once the refusals leave too few, the others are not waited for, and are not at fault.
+        is_hopeless = len(answers.usable) + len(answers.silent) < needed
+        causes = (f"{site}: {why}" for site, why in (answers.dropped if is_hopeless else answers.reasons()).items())
+        raise UserError(
+            f"{step} needs {needed} of the sites ({a_few(causes)}); mend that, then run the same command to carry on"
+        )

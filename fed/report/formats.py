@@ -1,0 +1,96 @@
+"""Tables as text, Markdown, CSV and LaTeX. In each, a name stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Sequence
+
+from tabulate import tabulate
+
+from fed.evaluation.table import heading
+from fed.report.tables import Figure, Table
+from fed.utils.text import no_formula
+
+_LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "[": "{[}",  # which would be an option of the line break before it
+        "*": "{*}",
+        "±": r"$\pm$",
+        "−": "$-$",
+        "μ": r"$\mu$",
+    }
+)
+
+
+def as_text(tables: Sequence[Table]) -> str:
+    return "\n\n".join(_joined(one.title, laid_out(one, "simple"), "\n".join(one.notes)) for one in tables)
+
+
+def as_markdown(tables: Sequence[Table]) -> str:
+    return "\n\n".join(
+        _joined(f"### {_markdown(one.title)}", laid_out(one, "pipe", _markdown), " ".join(map(_markdown, one.notes)))
+        for one in tables
+    )
+
+
+def as_latex(tables: Sequence[Table]) -> str:
+    return "\n\n".join(
+        "\\begin{table}\n\\centering\n"
+        f"\\caption{{{_latex(' '.join([f'{one.title}.', *one.notes]))}}}\n"
+        f"{laid_out(one, 'latex_raw', _latex)}\n\\end{{table}}"
+        for one in tables
+    )
+
+
+def as_csv(tables: Sequence[Table]) -> str:
+    """One figure on each line, which suits a pivot table or a plotting library."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(
+        ["dataset", "backbone", "protocol", "split", "method", "column", "seeds", "mean", "sample_sd", "paper"]
+    )
+    for table in tables:
+        for line in table.lines:
+            results = line.series.runs[0].results
+            about = [table.dataset, results["backbone"], results["protocol"], results["split"], line.series.label]
+            for column, figure in line.figures.items():
+                numbers = ["" if one is None else f"{one:.4f}" for one in (figure.mean, figure.deviation, figure.paper)]
+                writer.writerow([*map(no_formula, [*about, column]), len(line.series.runs), *numbers])
+    return text.getvalue().removesuffix("\n")
+
+
+def laid_out(table: Table, style: str, escape: Callable[[str], str] = str) -> str:
+    headings = ["Method", *map(heading, table.columns), "Seeds"]
+    rows = [
+        [line.series.label, *(_cell(line.figures.get(column)) for column in table.columns), str(len(line.series.runs))]
+        for line in table.lines
+    ]
+    first, *others = ([escape(cell) for cell in row] for row in (headings, *rows))
+    return tabulate(others, first, style, disable_numparse=True, colalign=["left", *["right"] * (len(first) - 1)])
+
+
+def _cell(figure: Figure | None) -> str:
+    if figure is None:
+        return ""
+    deviation = "" if figure.deviation is None else f" ± {figure.deviation:.2f}"
+    paper = "" if figure.paper is None else f" ({figure.paper:.2f})"
+    return f"{figure.mean:.2f}{deviation}{paper}{' !' * figure.is_off}"
+
+
+def _joined(*paragraphs: str) -> str:
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _markdown(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&$~#]", r"\\\g<0>", " ".join(text.split()))
+
+
+def _latex(text: str) -> str:
+    return " ".join(text.split()).translate(_LATEX)

@@ -1,0 +1,62 @@
+"""One HTML page, which needs no other file and runs no script."""
+
+import warnings
+from base64 import b64encode
+from collections.abc import Sequence
+from html import escape
+from io import BytesIO
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from fed.report.formats import laid_out
+from fed.report.pictures import pictures
+from fed.report.tables import Table
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 62rem; margin: 2rem auto;
+       padding: 0 1rem; overflow-wrap: break-word; }
+h2 { margin-top: 3rem; font-size: 1.2rem; }
+.table { overflow-x: auto; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }
+th, td { padding: .25rem .8rem; border-bottom: 1px solid #ddd; }
+th:first-child { text-align: left; }
+ul, figcaption { color: #555; font-size: .9rem; }
+figure { margin: 2rem 0; }
+img { width: 100%; }
+"""
+_DRAWING: dict[Any, Any] = {
+    "svg.fonttype": "none",  # the browser draws the text, so any script shows
+    "text.parse_math": False,  # a class name may hold a dollar sign
+    "text.usetex": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+def as_html(title: str, tables: Sequence[Table]) -> str:
+    with matplotlib.rc_context(_DRAWING), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # from the font that only measures the text
+        sections = "\n".join(map(_section, tables))
+    return (
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{escape(title)}</title>\n<style>{_STYLE}</style>\n</head>\n"
+        f"<body>\n<h1>{escape(title)}</h1>\n<p>Top-1 accuracy in per cent.</p>\n{sections}\n</body>\n</html>"
+    )
+
+
+def _section(table: Table) -> str:
+    parts = [f"<h2>{escape(table.title)}</h2>", f'<div class="table">{laid_out(table, "unsafehtml", escape)}</div>']
+    parts.append(f"<ul>{''.join(f'<li>{escape(note)}</li>' for note in table.notes)}</ul>")
+    for caption, figure in () if table.is_part else pictures(table):
+        image = f'<img alt="{escape(caption)}" src="{_data_url(figure)}">'
+        parts.append(f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>")
+    return "\n".join(parts)
+
+
+def _data_url(figure: Figure) -> str:
+    svg = BytesIO()
+    figure.savefig(svg, format="svg")
+    return f"data:image/svg+xml;base64,{b64encode(svg.getvalue()).decode()}"

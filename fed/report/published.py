@@ -1,0 +1,49 @@
+"""The papers' own figures, from configs/published/, and whether they apply to a run."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from fed.report.collect import Run
+from fed.settings.keys import all_options
+from fed.settings.values import load_yaml, shipped
+
+
+@dataclass(frozen=True)
+class Published:
+    source: str
+    figures: dict[str, float]  # by column
+    other_data: str  # how the run's data differs from the paper's, if it does
+    same_backbone: bool
+
+
+def published(run: Run, dataset: str) -> Published | None:
+    """The figures of this method in this setting: on `dataset`, which is the run's title or one of its parts."""
+    values = {key: option.default for key, option in all_options().items()} | run.settings
+    trained_on, row = set(run.results["dataset"].split("+")), run.results["rows"][run.row]
+    for paper in _papers():
+        if trained_on != set(paper.get("trained_on", trained_on)):
+            continue
+        if row["adapter"] and f"{row['method']}{'+FT' * row['personalised']}" != paper.get("adapters_follow"):
+            continue
+        scope = "all" if "trained_on" in paper and dataset == run.results["dataset"] else dataset
+        for entry in paper["figures"]:
+            wanted = paper["settings"] | entry.get("settings", {})
+            if entry["row"] == run.row and scope in entry and all(values.get(key) == wanted[key] for key in wanted):
+                same_backbone = run.results["openai_model"] == paper["backbone"]
+                return Published(paper["source"], entry[scope], _other_data(run, paper), same_backbone)
+    return None
+
+
+def _other_data(run: Run, paper: dict[str, Any]) -> str:
+    if "ImageFolder" in run.settings["DATASET.NAME"].split(","):
+        return "it was read as a plain image folder"
+    for title, size in run.results["test_images"].items():
+        if size != (whole := paper["test_images"].get(title, 0)):
+            return f"{title} has {size:,} test images, not {whole:,}"
+    return "" if run.results["official_split"] or run.results["protocol"] == "BRFL" else "its split file is missing"
+
+
+@cache
+def _papers() -> list[dict[str, Any]]:
+    return [load_yaml(path) for path in shipped("published").values()]

@@ -1,0 +1,112 @@
+"""Means and deviations over seeds."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+from fed.report.collect import Collection, Run, Series
+from fed.report.published import published
+from fed.settings.values import spelt
+
+FORMULA = "± is the sample standard deviation over seeds, which divides by n − 1."
+
+
+@dataclass(frozen=True)
+class Figure:
+    mean: float
+    deviation: float | None  # none from one seed
+    paper: float | None = None
+    is_off: bool = False  # further from the paper's than a sound set-up would be
+
+
+@dataclass(frozen=True)
+class Line:
+    series: Series
+    figures: dict[str, Figure]  # by column
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    dataset: str
+    lines: list[Line]
+    notes: list[str]
+    is_part: bool  # one of several datasets that were trained together
+    failed_check: bool
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(column for line in self.lines for column in line.figures))
+
+
+def tables_of(collection: Collection) -> list[Table]:
+    """One for each dataset. Methods with another backbone, protocol or split go into a table of their own."""
+    groups = defaultdict(list)
+    for series in collection.series:
+        results = series.runs[0].results
+        about = f"backbone {results['backbone']}, {results['protocol']} protocol, {results['split']} split"
+        parts = [*(results["datasets"] if len(results["datasets"]) > 1 else ()), series.dataset]
+        for part in parts:
+            groups[series.dataset, part, about].append(series)
+    tables = [_table(*key, series) for key, series in groups.items()]
+    tables[-1].notes.extend(collection.notes)
+    return tables
+
+
+def _table(dataset: str, part: str, about: str, rows: list[Series]) -> Table:
+    notes = [FORMULA] if any(len(series.runs) > 1 for series in rows) else []
+    lines, faults = [], []
+    for series in rows:
+        paper = published(series.runs[0], part)
+        # A check is there to test the user's weights, so it does not ask where they came from.
+        applies = paper is not None and not paper.other_data and (paper.same_backbone or series.within is not None)
+        lines.append(_line(series, part, paper.figures if paper and applies else {}))
+        if paper and applies:
+            notes.append(f"In brackets: the published figure ({paper.source}), not measured here.")
+        if series.within is not None and not applies:
+            faults.append(f"! Not checked, since {paper.other_data if paper else 'no figure is published for it'}.")
+        if any(figure.is_off for figure in lines[-1].figures.values()):
+            faults.append(
+                f"! is more than {series.within:g} from the published figure. Check the data and the weights, "
+                "then run again with another --output-dir."
+            )
+    if part == dataset:
+        notes += _unlike_clients(rows)
+        notes += [note for series in rows for run in series.runs for note in run.results["notes"]]
+        notes += [_choice(series) for series in rows if series.chosen]
+    name = part if part == dataset else f"{part}, trained with the others"
+    return Table(f"{name}, {about}", part, lines, list(dict.fromkeys(notes + faults)), part != dataset, bool(faults))
+
+
+def _line(series: Series, dataset: str, paper: dict[str, float]) -> Line:
+    scores, figures = [_scores(run, dataset) for run in series.runs], {}
+    for column in scores[0]:
+        values, theirs = [one[column] for one in scores], paper.get(column)
+        gap = 0 if theirs is None else round(abs(fmean(values) - theirs), 2)
+        is_off = series.within is not None and gap > series.within
+        figures[column] = Figure(fmean(values), stdev(values) if len(values) > 1 else None, theirs, is_off)
+    return Line(series, figures)
+
+
+def _unlike_clients(rows: list[Series]) -> list[str]:
+    """Presets may differ in the number of clients, say, and the rows then have different test images."""
+    first: dict[int, tuple[str, list[str]]] = {}  # by seed
+    notes = []
+    for series in rows:
+        for run in series.runs:
+            data = [run.settings["images"], run.settings["test images"]]
+            label, theirs = first.setdefault(run.results["seed"], (series.label, data))
+            if data != theirs:
+                notes.append(f"{series.label} does not have the same clients and images as {label}.")
+    return notes
+
+
+def _choice(series: Series) -> str:
+    diverged = sum(trial["score"] is None for trial in series.trials)
+    among = f" Of {len(series.trials)} candidates, {diverged} diverged." if diverged else ""
+    return f"Chosen on validation for {series.label}: {spelt(series.chosen or {})}.{among}"
+
+
+def _scores(run: Run, dataset: str) -> dict[str, float]:
+    results = run.results
+    return (results["methods"] if dataset == results["dataset"] else results["datasets"][dataset])[run.row]

@@ -1,0 +1,108 @@
+"""From the scores of a run's rows to what results.json holds."""
+
+import platform
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from statistics import fmean, pstdev
+from typing import Any
+
+from yacs.config import CfgNode
+
+from fed.evaluation.federation import Federation
+from fed.evaluation.protocols import summarise
+from fed.federation.loop import Round
+from fed.runs.method import Method, Scores
+from fed.runs.notes import notes, unofficial
+from fed.settings.registry import ADAPTER_REGISTRY
+
+Results = dict[str, Any]
+
+
+@dataclass
+class Measured:
+    clients: dict[str, Scores] = field(default_factory=dict)  # by row
+    held_out: dict[str, Scores] = field(default_factory=dict)
+    rounds: dict[str, list[Round]] = field(default_factory=dict)  # by method
+
+
+def scores_of(cfg: CfgNode, federation: Federation, ran: Sequence[Method], measured: Measured) -> Results:
+    named = [row.name for method in ran if method.is_named for row in method.rows]
+    methods: dict[str, Any] = {}
+    by_dataset: dict[str, Any] = {}
+    for row, clients in measured.clients.items():
+        scored = [(federation.clients[name].dataset, scores) for name, scores in clients.items()]
+        accuracies = [
+            (dataset, column, score["accuracy"])
+            for dataset, scores in (*scored, *measured.held_out[row].items())
+            for column, score in scores.items()
+        ]
+        methods[row], of_datasets = summarise(cfg.PROTOCOL, accuracies, federation.columns())
+        for dataset, columns in of_datasets.items():
+            by_dataset.setdefault(dataset, {})[row] = columns
+    return {
+        "seed": cfg.SEED,
+        "methods": methods,
+        "datasets": by_dataset,
+        "client_deviation": _over_clients(measured, "accuracy", pstdev),
+        "worst_client": _over_clients(measured, "accuracy", min),
+        "calibration_error": _over_clients(measured, "calibration_error", fmean),
+        "headline": cfg.TRAINER.NAME if cfg.TRAINER.NAME in methods else (named or list(methods))[-1],
+    }
+
+
+def facts_of(
+    cfg: CfgNode, federation: Federation, methods: Sequence[Method], datasets: Mapping[str, Any], measured: Measured
+) -> Results:
+    """What it takes to read the scores."""
+    return {
+        "protocol": cfg.PROTOCOL,
+        "split": cfg.TEST.SPLIT,
+        "official_split": cfg.PROTOCOL != "BRFL" and not unofficial(datasets),
+        "test_images": {title: len(dataset.test or ()) for title, dataset in datasets.items()},
+        "num_clients": len(federation.clients),
+        "notes": notes(cfg, methods, datasets),
+        "rows": {
+            row.name: {
+                "method": method.name,
+                "trainer": method.node,
+                "personalised": row.personalised,
+                "adapter": row.adapter and ADAPTER_REGISTRY.get(row.adapter).config_node(),
+            }
+            for method in methods
+            for row in method.rows
+        },
+        "bytes_uploaded": {
+            one.name: sum(record["bytes"] for record in measured.rounds[one.name]) if one.mode == "federated" else 0
+            for one in methods
+            if one.trains
+        },
+        "epsilon": {one.name: one.epsilon for one in methods if one.epsilon is not None and cfg.FED.DP_NOISE},
+        "versions": _versions(),
+        "training_images": {name: len(client.train) for name, client in federation.clients.items()},
+        "label_counts": {
+            name: dict(sorted(Counter(example.label for example in client.train).items()))
+            for name, client in federation.clients.items()
+        },
+    }
+
+
+def _over_clients(measured: Measured, figure: str, combine: Callable[[list[float]], float]) -> Results:
+    """By row and column. Where each client has one column, such as its domain, also over all."""
+    rows = {}
+    for row, clients in measured.clients.items():
+        found: dict[str, list[float]] = defaultdict(list)
+        for scores in clients.values():
+            for column, score in scores.items():
+                found[column] += [score[figure]] if figure in score else []  # which a stored score may lack
+        if len(found) > 1 and all(len(scores) == 1 for scores in clients.values()):
+            found["avg"] = [value for values in found.values() for value in values]
+        rows[row] = {column: combine(values) for column, values in found.items() if values}
+    return rows
+
+
+def _versions() -> dict[str, str]:
+    wanted = {"fedprompt", "torch", "torchvision", "open-clip-torch", "numpy", "pillow"}
+    installed = {name: found.version for name in sorted(wanted) for found in metadata.distributions(name=name)}
+    return {"python": platform.python_version(), **installed}

@@ -1,0 +1,122 @@
+"""A run folder, read without its data."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from fed.data.dataset import DatasetBase
+from fed.evaluation.scoring import CALIBRATION
+from fed.federation.client import PERSONALISED, UNTRAINED
+from fed.federation.state import KeptState, State
+from fed.federation.trainer import Classes
+from fed.runs.folder import CONFIG, RECORD, RESULTS
+from fed.runs.method import CHECKPOINT
+from fed.settings.values import Values, read_yaml
+from fed.utils.errors import UserError, unknown
+from fed.utils.storage import Tensors, read_json, read_tensors
+from fed.utils.text import a_few, composed
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    folder: Path
+
+    def __post_init__(self) -> None:
+        if not (self.folder / RECORD).is_file():
+            below = sorted(file.parent for file in self.folder.glob(f"**/{RECORD}"))
+            cure = f"give one of those below it: {a_few(below, 3)}" if below else f"give the one that holds {RECORD}"
+            raise UserError(f"{self.folder} is no run folder; {cure}")
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        return read_json(self.folder / RECORD)
+
+    @cached_property
+    def values(self) -> Values:
+        return read_yaml(self.folder / CONFIG)
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.folder / RESULTS).is_file()
+
+    @cached_property
+    def results(self) -> dict[str, Any]:
+        if not self.is_finished:
+            raise UserError(f"{self.folder} holds no finished run; run its command again to finish it")
+        return read_json(self.folder / RESULTS)
+
+    @property
+    def backbone(self) -> str:
+        return self.record.get("backbone_source") or self.values["MODEL.BACKBONE.NAME"] or DatasetBase.default_backbone
+
+    def method(self, asked: str) -> str:
+        """By default, the one behind the table's headline."""
+        rows, methods = self.results["rows"], list(self.record["methods"])
+        if asked in rows and asked not in methods:
+            cure = f"--adapter {asked}" if rows[asked]["adapter"] else "--client"
+            raise UserError(f"{asked} is no model of its own, but follows {rows[asked]['method']}; pass {cure}")
+        if asked and asked not in methods:
+            raise unknown("method of this run", asked, methods)
+        return asked or rows[self.results["headline"]]["method"]
+
+    def title(self, client: str) -> str:
+        site = self.record["clients"][client].get("site")
+        return f"{client} ({site})" if site else client
+
+    def client(self, asked: str) -> str:
+        """By its site's name, or else its number."""
+        clients = self.record["clients"]
+        at_site = [name for name, about in clients.items() if about.get("site") == composed(asked)]
+        if at_site[1:]:
+            raise UserError(f"the site {asked!r} has the clients {a_few(at_site)}; name one by its number")
+        if found := at_site or [name for name in clients if name.lstrip("0") == asked.lstrip("0")]:
+            return found[0]
+        raise UserError(f"the run has no client {asked!r}; pass --client with {self.choice_of_clients()}")
+
+    def choice_of_clients(self) -> str:
+        first, *_, last = [*self.record["clients"]] * 2
+        sites = dict.fromkeys(site for about in self.record["clients"].values() if (site := about.get("site")))
+        return f"one from {first} to {last}" + (f", or a site: {a_few(sites)}" if sites else "")
+
+    def classes(self, client: str) -> Classes:
+        listed = self.record["class_lists"][self.record["clients"][client]["class_list"]]
+        return Classes(tuple(listed["names"]), listed["template"])
+
+    def all_classes(self) -> Classes:
+        """Those that any client trained on."""
+        lists = dict.fromkeys((about["dataset"], self.classes(name)) for name, about in self.record["clients"].items())
+        return Classes.joined([classes for _, classes in lists])
+
+    def global_classes(self) -> Classes:
+        """The same, where a name that two clients' lists have is one class."""
+        joined = self.all_classes()
+        is_one_list = len({about["class_list"] for about in self.record["clients"].values()}) == 1
+        return (
+            self.classes(next(iter(self.record["clients"])))
+            if is_one_list
+            else replace(joined, names=tuple(dict.fromkeys(joined.names)))
+        )
+
+    def checkpoint(self, method: str) -> tuple[Tensors, dict[str, Any]]:
+        return read_tensors(self.folder / method / CHECKPOINT)
+
+    def personal(self, method: str, client: str, round_number: int) -> Tensors:
+        folder = self.folder / method / "clients" / client
+        if not round_number:
+            return read_tensors(folder / UNTRAINED)[0] if (folder / UNTRAINED).is_file() else {}
+        state = KeptState(State({}, {}), folder, in_memory=True)
+        state.restore(round_number)
+        return state.get().personal
+
+    def calibrations(self, method: str, client: str) -> Tensors:
+        """Each name starts with its adapter's and a slash."""
+        folder, rows = self.folder / method / "clients" / client, self.results["rows"]
+        files = {name: folder / CALIBRATION.format(name) for name, row in rows.items() if row["adapter"]}
+        kept = {adapter: read_tensors(file)[0] for adapter, file in files.items() if file.is_file()}
+        return {f"{adapter}/{name}": tensor for adapter, tensors in kept.items() for name, tensor in tensors.items()}
+
+    def personalised(self, method: str, client: str) -> Tensors:
+        """Nothing if the method was not fine-tuned."""
+        is_tuned = any(row["method"] == method and row["personalised"] for row in self.results["rows"].values())
+        return read_tensors(self.folder / method / "clients" / client / PERSONALISED)[0] if is_tuned else {}

@@ -1,0 +1,63 @@
+"""Keys that the user set and the run does not read. They are allowed, so that one YAML can serve several runs."""
+
+from collections.abc import Iterable, Sequence
+
+from yacs.config import CfgNode
+
+from fed.data.loading import FOLDER_DATASET, without_paths
+from fed.evaluation.protocols import CLIENTS_WITH_OWN_CLASSES
+from fed.runs.method import Method
+from fed.settings.keys import all_options, method_node
+from fed.settings.registry import ADAPTER_REGISTRY
+from fed.settings.values import flatten
+
+_OF_OWN_DATA = "DATASET.LAYOUT", "DATASET.CLASS_NAMES", "DATASET.SKIP_UNREADABLE"
+
+
+def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> list[str]:
+    """A notice for each."""
+    values, options = flatten(cfg), all_options()
+    modes = {method.mode for method in methods if method.trains}
+    adapters = [ADAPTER_REGISTRY.get(row.adapter) for method in methods for row in method.rows if row.adapter]
+    nodes = [*(method.node for method in methods if method.trains), *(adapter.config_node() for adapter in adapters)]
+    is_brfl, by_domain = cfg.PROTOCOL == "BRFL", cfg.FED.PARTITION == "domain"
+    is_dealt = cfg.PROTOCOL == "official" and bool(cfg.FED.PARTITION or modes - {"centralised"})
+    has_own_data = any(FOLDER_DATASET in without_paths(listed) for listed in (cfg.DATASET.NAME, cfg.DATASET.TARGETS))
+    follows_named = f"only {cfg.TRAINER.NAME} would use it, and that is not among TRAINER.ROWS"
+    is_named_a_row = any(method.is_named for method in methods)
+    reasons = {  # by the start of a key: whether it is read, and if not, why
+        "FED.NUM_CLIENTS": (
+            (is_brfl or is_dealt) and not by_domain,
+            "this protocol, partition and mode decide the number of clients",
+        ),
+        "FED.CLIENTS_PER_DOMAIN": (by_domain, "FED.PARTITION is not domain"),
+        "FED.ALPHA": (
+            cfg.FED.CLIENTS_PER_DOMAIN > 1 if by_domain else is_brfl or cfg.FED.PARTITION == "dirichlet",
+            "it needs PROTOCOL BRFL, FED.PARTITION dirichlet or several clients in a domain",
+        ),
+        "FED.CLASSES_PER_CLIENT": (cfg.PROTOCOL in CLIENTS_WITH_OWN_CLASSES, "this protocol does not deal classes"),
+        "FED.ROUNDS": (modes - {"centralised"}, "centralised training runs for OPTIM.MAX_EPOCH"),
+        "FED.LOCAL_EPOCHS": (modes - {"centralised"}, "centralised training runs for OPTIM.MAX_EPOCH"),
+        "FED.FRACTION": ("federated" in modes, "no row is federated"),
+        "FED.PROX_MU": ("federated" in modes, "no row is federated"),
+        "FED.DP_": ("federated" in modes, "no row is federated"),
+        "OPTIM.MAX_EPOCH": ("centralised" in modes, "clients train for FED.ROUNDS of FED.LOCAL_EPOCHS"),
+        "FED.FINETUNE_": (is_named_a_row, follows_named),
+        "TTA.METHODS": (is_named_a_row, follows_named),
+        "TTA.VIEWS": (adapters, "no adapter runs"),
+        "TTA.STREAM_LENGTH": (adapters, "no adapter runs"),
+        "DATALOADER.TRAIN_X.DROP_LAST": (not cfg.FED.TRAINER, "Dassl's own loader feeds FED.TRAINER"),
+        "BRFL.": (is_brfl, "the protocol is not BRFL"),
+        **dict.fromkeys(_OF_OWN_DATA, (has_own_data, "it is for your own folders and tables")),
+    }
+    notices = []
+    if "INPUT.TRANSFORMS" in chosen and "normalize" not in cfg.INPUT.TRANSFORMS:
+        notices.append("Images are normalised for the backbone, though INPUT.TRANSFORMS lacks normalize.")
+    for key in chosen:
+        if key not in options or values[key] == options[key].default:
+            continue
+        why = [reason for start, (is_read, reason) in reasons.items() if key.startswith(start) and not is_read]
+        if method_node(key) not in ("", *nodes) and not (cfg.FED.TRAINER and key.startswith("TRAINER.")):
+            why.append(f"the methods of this run read {', '.join(nodes) or 'no keys of their own'}")
+        notices += [f"Not used: {key}, since {reason}." for reason in why]
+    return notices

@@ -1,0 +1,152 @@
+"""From presets, YAML files and overrides to one checked, frozen config."""
+
+import math
+from ast import literal_eval
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from fed.data.loading import dataset_class, dataset_entries
+from fed.settings.dassl_keys import DASSL_OPTIONS, refuse_unhonoured
+from fed.settings.keys import PROTOCOL_VALUES, all_options, default_values
+from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+from fed.settings.values import Values, changed, names, read_yaml, shipped
+from fed.utils.errors import UserError, unknown
+
+DEFAULT_PRESET = "vit_b16"
+WRAPPER = "Federated"
+_TRANSFORMS = ("random_resized_crop", "random_flip", "normalize")
+
+
+def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collection[str] = ()) -> CfgNode:
+    """Later wins: the defaults, the protocol's values, the trainer's, its preset, the dataset's, what was `chosen`."""
+    options = all_options()
+    refuse_unhonoured(dassl_values(chosen))
+    chosen = {key: _typed(key, value, options) for key, value in chosen.items() if key not in DASSL_OPTIONS}
+    for key, flag in (("TRAINER.NAME", "--trainer"), ("DATASET.NAME", "--dataset")):
+        if not names(chosen.get(key, "")):
+            raise UserError(f"{key} is not set; pass {flag} with a name from `fedprompt list`")
+    _check_wrapping(chosen)
+    trainer = TRAINER_REGISTRY.require(chosen["TRAINER.NAME"])
+    datasets = dataset_entries(chosen["DATASET.NAME"], host_datasets)
+    preset_file = _preset_file(trainer, preset)
+
+    def merged(*layers: Values) -> Values:
+        return {key: _typed(key, value, options) for layer in layers for key, value in layer.items()}
+
+    defaults = default_values()
+    of_method = merged(trainer.preset, read_yaml(preset_file) if preset_file else {})
+    of_data = merged(*(dataset_class(entry).preset for entry in datasets))
+    settled = defaults | of_method | of_data | chosen
+    of_method |= merged(_for_backbone(preset_file, settled["MODEL.BACKBONE.NAME"]))
+    beneath = defaults | PROTOCOL_VALUES.get(settled["PROTOCOL"], {}) | of_method | of_data
+    if "OPTIM.LR" in chosen:  # it then holds for every row, whatever rates a preset gives single trainers
+        beneath |= {key: defaults[key] for key in options if key.startswith("TRAINER.") and key.endswith(".LR")}
+    lengths = [key for key in chosen if key.endswith(".N_CTX")]  # which a preset's first words would overrule
+    beneath |= {key: defaults[key] for key in (one.replace("N_CTX", "CTX_INIT") for one in lengths) if key in defaults}
+    values = beneath | chosen
+    values["DATASET.NAME"] = ",".join(datasets)
+    values["DATASET.TARGETS"] = ",".join(dataset_entries(values["DATASET.TARGETS"], host_datasets))
+    for key, value in values.items():
+        options[key].check(key, value)
+    _check_compound_values(values)
+    return changed(CfgNode(), values)
+
+
+def checked(chosen: Mapping[str, Any]) -> Values:
+    """A few keys by themselves, in their types."""
+    options = all_options()
+    values = {key: _typed(key, value, options) for key, value in chosen.items()}
+    for key, value in values.items():
+        options[key].check(key, value)
+    _check_compound_values(default_values() | values)
+    return values
+
+
+def dassl_values(chosen: Mapping[str, Any]) -> Values:
+    """Those of Dassl's keys among the chosen that are not ours too."""
+    return {key: _typed(key, value, DASSL_OPTIONS) for key, value in chosen.items() if key in DASSL_OPTIONS}
+
+
+def pairs(words: Sequence[str]) -> Values:
+    """The trailing KEY VALUE pairs of a command line."""
+    if len(words) % 2:
+        raise UserError(f"overrides come in KEY VALUE pairs, but {' '.join(words)!r} is one word short")
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def presets(trainer: Any) -> dict[str, Path]:
+    """A trainer's YAML files by stem, or else those of the nearest trainer that it extends."""
+    for base in trainer.__mro__:
+        if found := shipped("trainers", vars(base).get("presets_from", base.__name__)):
+            return {stem: path for stem, path in found.items() if "." not in stem}
+    return {}
+
+
+def _preset_file(trainer: type, name: str) -> Path | None:
+    available = presets(trainer)
+    if name.endswith((".yaml", ".yml")):
+        return Path(name).expanduser()
+    if name not in ("", DEFAULT_PRESET, *available):
+        cure = f"use {', '.join(available or [DEFAULT_PRESET])} or the path of a YAML file"
+        raise unknown(f"{trainer.__name__} preset (CFG)", name, available, cure)
+    return available.get(name or DEFAULT_PRESET)
+
+
+def _for_backbone(preset: Path | None, backbone: str) -> Values:
+    """Good rates differ by backbone, so PRESET.BACKBONE.yaml amends PRESET.yaml for the backbone of that name."""
+    if not (preset and backbone):
+        return {}
+    amendment = preset.with_name(f"{preset.stem}.{Path(backbone).name}{preset.suffix}")
+    return read_yaml(amendment) if amendment in preset.parent.iterdir() else {}
+
+
+def _typed(key: str, value: Any, options: Mapping[str, Any]) -> Any:
+    """The value in its key's type. Text is parsed for any key that is not text itself."""
+    if key not in options:
+        raise unknown("config key", key, options, "docs/configuration.md lists them all")
+    kind, given = type(options[key].default), value
+    if kind is str:
+        if isinstance(value, list | tuple):
+            return ",".join(map(str, value))
+        return str(value)
+    if isinstance(value, str):
+        parse = kind if kind in (int, float) else literal_eval
+        with suppress(ValueError, SyntaxError, TypeError):
+            value = parse(value.capitalize() if kind is bool else value)
+    if kind is tuple and isinstance(value, str):  # bare words
+        value = names(value.strip("[]()"))
+    if (kind, type(value)) in ((float, int), (tuple, list), (list, tuple)):
+        value = kind(value)
+    if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        wanted = {int: "a whole number", float: "a number", bool: "True or False"}.get(kind, "a list in brackets")
+        raise UserError(f"{key} is {given!r}; it must be {wanted}")
+    return value
+
+
+def _check_wrapping(chosen: Mapping[str, Any]) -> None:
+    is_asked_for = WRAPPER in (chosen["TRAINER.NAME"], *names(chosen.get("TRAINER.ROWS", "")))
+    if is_asked_for and WRAPPER not in TRAINER_REGISTRY.registered_names():
+        raise UserError(f"{WRAPPER} wraps a trainer of Dassl's; run it from a CoOp checkout that imports fed.dassl")
+    if is_asked_for != bool(chosen.get("FED.TRAINER")):
+        raise UserError(f"FED.TRAINER names the trainer of Dassl's that --trainer {WRAPPER} runs; set both or neither")
+
+
+def _check_compound_values(values: Values) -> None:
+    for name in names(values["TTA.METHODS"]):
+        ADAPTER_REGISTRY.require(name)
+    for name in names(values["TRAINER.ROWS"]):
+        TRAINER_REGISTRY.require(name)
+    for name in values["INPUT.TRANSFORMS"]:
+        if name not in _TRANSFORMS:
+            raise unknown("INPUT.TRANSFORMS entry", str(name), _TRANSFORMS)
+    if values["FED.DP_NOISE"] and not values["FED.DP_CLIP"]:
+        raise UserError("FED.DP_NOISE is a multiple of FED.DP_CLIP, which is 0; set that too")
+    scale = values["INPUT.RRCROP_SCALE"]
+    if not (len(scale) == 2 and all(type(end) in (int, float) for end in scale) and 0 < scale[0] <= scale[1] <= 1):
+        raise UserError(f"INPUT.RRCROP_SCALE is {scale}; it must be two rising shares of the area, as in (0.08, 1.0)")
+    if (template := values["DATASET.TEMPLATE"]) and template.count("{}") != 1:
+        raise UserError(f"DATASET.TEMPLATE is {template!r}; it must hold one {{}}, where the class name goes")

@@ -1,0 +1,68 @@
+"""The three registries: the engine's only way to a method or a dataset."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from fed.settings.extensions import import_entry_points
+from fed.utils.errors import unknown
+
+
+class Registry:
+    """Has the interface of Dassl's: classes are keyed by their own names."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._classes: dict[str, Any] = {}
+        self.listeners: list[Callable[[], None]] = []  # told of each class that a user registers
+
+    def register(self, obj: Any = None, force: bool = False) -> Any:
+        """Use as `@REGISTRY.register()` above a class, or call with the class."""
+        if obj is None:
+            return lambda decorated: self.register(decorated, force)
+        name, existing = obj.__name__, self._classes.get(obj.__name__)
+        # A user's class always beats ours, so that a method which a later release adds breaks no program.
+        if existing is None or force or _is_ours(existing):
+            self._classes[name] = obj
+        elif not _is_ours(obj):
+            raise KeyError(f"a {self._kind} named {name} is already registered; pass force=True to replace it")
+        for listener in () if _is_ours(obj) else self.listeners:
+            listener()
+        return obj
+
+    def get(self, name: str) -> Any:
+        if name not in self.registered_names():
+            raise KeyError(str(unknown(self._kind, name, self._classes)))
+        return self._classes[name]
+
+    def registered_names(self) -> list[str]:
+        _import_ours()
+        import_entry_points()
+        return sorted(self._classes)
+
+    def require(self, name: str) -> Any:
+        """`get`, for a name that the user typed."""
+        if name not in self.registered_names():
+            raise unknown(self._kind, name, self._classes)
+        return self._classes[name]
+
+
+TRAINER_REGISTRY = Registry("trainer")
+DATASET_REGISTRY = Registry("dataset")
+ADAPTER_REGISTRY = Registry("adapter")
+
+_OUR_PACKAGES = ("fed.trainers", "fed.trainers.adapters", "fed.datasets")
+
+
+def _is_ours(registered: Any) -> bool:
+    return registered.__module__.startswith(_OUR_PACKAGES)
+
+
+@cache
+def _import_ours() -> None:
+    for package in _OUR_PACKAGES:
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            if not module.name.startswith("_"):
+                importlib.import_module(f"{package}.{module.name}")

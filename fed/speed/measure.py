@@ -1,0 +1,109 @@
+"""Time, memory and arithmetic of several ways to do one thing."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from fed.clip.backbone import Backbone
+from fed.clip.blocks import FrozenLinear
+from fed.clip.precision import PRECISIONS
+from fed.utils.progress import progress
+from fed.utils.storage import Tensors
+
+Figures = dict[str, Any]
+Way = Callable[[], Tensors]  # an output whose name starts with "relative" is compared as a share of its largest value
+
+# A way's seconds are the median of its passes, taken in turns so that a busy machine slows all alike.
+_TURNS = 3
+_SECONDS_IN_A_TURN, _SECONDS_ENOUGH = 1.5, 30
+_MATRICES = (1024, 512, 2048), (3152, 768, 3072), (2048, 2048, 2048)
+_PRODUCTS_TIMED = 10
+
+
+class _Trace(NamedTuple):
+    outputs: Tensors
+    peak_bytes: int  # of the tensors that it made, so weights aside
+    flop: int  # in torch's own matrix products
+
+
+def compare(clip: Backbone, ours: Way, plain: Way, **others: Way) -> Figures:
+    """Where kernels can differ, "algorithm" is our way on torch's default ones."""
+    ways = {"ours": ours, **others}
+    if clip.device.type == "cpu" and clip.precision == "fp32":
+        ways["algorithm"] = _default_kernels()(ours)
+    for way in progress("Warming up", "pass", ways.values()):
+        way()
+    ways["plain"] = plain
+    traces = {name: _trace(way, clip.device) for name, way in progress("Tracing", "pass", ways.items())}
+    seconds = median_seconds(ways)
+    figures = {"speedup": seconds["plain"] / seconds["ours"]}
+    if "algorithm" in ways:
+        figures["speedup_by_algorithm"] = seconds["plain"] / seconds["algorithm"]
+        figures["speedup_by_kernels"] = seconds["algorithm"] / seconds["ours"]
+    figures |= {f"speedup_{name}": seconds[name] / seconds["ours"] for name in others}
+    for name, expected in traces["plain"].outputs.items():
+        scale = expected.abs().max() if name.startswith("relative") else 1
+        figures[f"max_{name}_diff"] = ((traces["ours"].outputs[name] - expected).abs().max() / scale).item()
+    figures |= {f"seconds_{name}": one for name, one in seconds.items()}
+    for name, counted in (("ours", traces.get("algorithm", traces["ours"])), ("plain", traces["plain"])):
+        figures[f"peak_gb_{name}"] = traces[name].peak_bytes / 1e9
+        figures[f"gflop_{name}"] = counted.flop / 1e9
+    best = _best_gflop_per_second(clip)
+    return figures | {"best_gflop_per_second": best, "share_of_best": figures["gflop_ours"] / seconds["ours"] / best}
+
+
+def median_seconds(ways: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    taken: dict[str, list[float]] = {name: [] for name in ways}
+    for name in progress("Timing", "turn", list(ways) * _TURNS):
+        if sum(taken[name]) > _SECONDS_ENOUGH:
+            continue
+        turn = [_timed(ways[name])]
+        while sum(turn) < _SECONDS_IN_A_TURN:
+            turn.append(_timed(ways[name]))
+        taken[name] += turn
+    return {name: statistics.median(passes) for name, passes in taken.items()}
+
+
+def _timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def _trace(way: Way, device: torch.device) -> _Trace:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports every start and stop
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, with_flops=True) as profiler:
+        outputs = way()
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    changes = [one.nbytes() for one in events if one.device_type().name.lower() == device.type]
+    return _Trace(outputs, max(accumulate(changes), default=0), sum(event.flops() for event in events))
+
+
+def _best_gflop_per_second(clip: Backbone) -> float:
+    """The fastest single product, over several shapes and both kernels."""
+    dtype, rates = PRECISIONS[clip.precision], []
+    for rows, inner, columns in _MATRICES:
+        x, weight = (torch.randn(count, inner, dtype=dtype, device=clip.device) for count in (rows, columns))
+        for product in (partial(FrozenLinear(weight, None, dtype), x), partial(torch.mm, x, weight.T)):
+            rates += [2 * rows * inner * columns / _timed(product) / 1e9 for _ in range(_PRODUCTS_TIMED)]
+    return max(rates)
+
+
+@contextmanager
+def _default_kernels() -> Iterator[None]:
+    kernels: Any = torch.backends.mkldnn
+    before, kernels.enabled = kernels.enabled, False
+    try:
+        yield
+    finally:
+        kernels.enabled = before

@@ -1,0 +1,131 @@
+"""The stages on which the papers' experiments spend their time, each done our way and the plain way."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
+
+import torch
+from torch import Tensor
+
+from fed.clip.backbone import Backbone
+from fed.clip.batch import Batch
+from fed.clip.features import ImageFeatures, as_read
+from fed.clip.text import Prompt
+from fed.federation.optimisation import Optimisation
+from fed.federation.trainer import Classes
+from fed.federation.trainer_pool import TrainerPool
+from fed.settings.registry import ADAPTER_REGISTRY
+from fed.speed import baselines
+from fed.speed.measure import Figures, compare
+from fed.speed.workloads import (
+    CONTEXT_TOKENS,
+    LR,
+    NAMES,
+    TEXTS,
+    deal,
+    default_options,
+    first_round,
+    new_model,
+    pictures,
+    random_context,
+)
+from fed.testtime.adapter import Deployed, Stream
+from fed.testtime.hook import Hook
+from fed.utils.errors import UserError
+from fed.utils.seeding import seeded_torch
+from fed.utils.storage import Tensors
+
+_CLIENTS, _BATCH = 4, Optimisation().batch_size
+_STEP_CLASSES, _STEP_IMAGES = 20, 8
+_VIEWS = 64
+
+
+def text(clip: Backbone) -> Figures:
+    """One forward and backward pass of the text tower: ours, CoOp's, and CoOp's cut to the longest prompt."""
+    context = random_context(clip).requires_grad_()
+    with seeded_torch("direction"):
+        direction = torch.randn(len(TEXTS), clip.feature_width).to(clip.device)
+
+    def both_ways(encode: Callable[[Tensor], Tensor]) -> Tensors:
+        features = encode(context)
+        return {"feature": features.detach(), "relative_gradient": torch.autograd.grad(features, context, direction)[0]}
+
+    figures = compare(
+        clip,
+        partial(both_ways, lambda context: clip.text.encode(Prompt(context, TEXTS))),
+        partial(both_ways, baselines.coop_encoder(clip)),
+        truncated=partial(both_ways, baselines.coop_encoder(clip, truncated=True)),
+    )
+    return figures | _by_path(figures) | {"classes": len(TEXTS), "context_tokens": CONTEXT_TOKENS}
+
+
+def promptfl_round(clip: Backbone, scratch: Path) -> Figures:
+    """Ours has the features in its cache, and is also timed with its clients in turn."""
+    model, features = new_model(clip, "PromptFL", NAMES), ImageFeatures(clip, scratch)
+    data, start = deal(pictures(_CLIENTS * _BATCH), _CLIENTS, len(NAMES)), model.initial_shared["ctx"]
+    batches = [
+        (features.batch([one.picture for one in own]).pixels, torch.tensor([one.label for one in own])) for own in data
+    ]
+
+    def outputs(context: Tensor) -> Tensors:
+        return {"context": context, "relative_update": context - start}
+
+    figures = compare(
+        clip,
+        lambda: outputs(first_round(model, features, data, scratch)["ctx"]),
+        lambda: outputs(baselines.promptfl_round(clip, start, batches)),
+        in_turn=lambda: outputs(first_round(model, features, data, scratch, together=False)["ctx"]),
+    )
+    return figures | {"classes": len(NAMES), "clients": _CLIENTS, "images": _CLIENTS * _BATCH}
+
+
+def step(clip: Backbone, trainer: str) -> Figures:
+    """A trainer's whole step. Plainly, images are encoded anew and each context has a padded pass, as in CoCoOp."""
+    classes = Classes(NAMES[:_STEP_CLASSES])
+    ours = new_model(clip, trainer, classes.names)
+    if not ours.parameters:
+        raise UserError(f"{trainer} has nothing to train; name another with --trainer")
+    plain = new_model(baselines.plain_twin(clip), trainer, classes.names, chunk=_STEP_IMAGES)
+    with seeded_torch("bench"):
+        pixels = torch.randn(_STEP_IMAGES, 3, *clip.image.size).to(clip.device)
+    labels, needs = torch.arange(_STEP_IMAGES, device=clip.device), ours.trainer.needs
+
+    def encoded(model: TrainerPool) -> Batch:
+        parts = model.trainer.clip.image.encode_frozen(pixels, needs) if set(needs) - {"pixels"} else {}
+        return Batch.of(pixels=pixels, **{part: as_read(part, rows) for part, rows in parts.items()})
+
+    def take(model: TrainerPool, batch: Batch) -> Tensors:
+        model.load(model.initial_shared | model.initial_personal)
+        optimiser = Optimisation().optimiser(model.parameters, LR, {})
+        optimiser.zero_grad()
+        with seeded_torch("dropout"):
+            loss = model.backward(classes, batch, labels)
+        optimiser.step()
+        gradients = [one.grad.flatten() for one in model.parameters.values() if one.grad is not None]
+        return {"loss": loss, "relative_gradient": torch.cat(gradients)}
+
+    figures = compare(clip, partial(take, ours, encoded(ours)), lambda: take(plain, encoded(plain)))
+    return figures | _by_path(figures) | {"trainer": trainer, "classes": _STEP_CLASSES, "images": _STEP_IMAGES}
+
+
+def adapt(clip: Backbone, scratch: Path, cached: bool) -> Figures:
+    """TPT for one image, whose work COTE's low branch shares. Unless `cached`, every pass has an empty cache."""
+    kind, (picture,), prompt = ADAPTER_REGISTRY.require("TPT"), pictures(1), Prompt(random_context(clip), TEXTS)
+    hook, deployed = Hook(kind, default_options(kind)), Deployed(clip, prompt, prompt, prompt, LR, _BATCH)
+
+    def ours() -> Tensors:
+        features = ImageFeatures(clip, scratch if cached else Path(mkdtemp(dir=scratch)), seed=1)
+        return {"probability": hook.run(deployed, Stream([picture], features, 1, _VIEWS))[0]}
+
+    def plain() -> Tensors:
+        return {
+            "probability": baselines.tpt(clip, prompt.context, picture, _VIEWS, hook.options.SHARE, hook.options.LR)
+        }
+
+    return compare(clip, ours, plain) | {"classes": len(TEXTS), "views": _VIEWS}
+
+
+def _by_path(figures: Figures) -> Figures:
+    """Programs read the seconds under these names too."""
+    return {"seconds_shared_prefix": figures["seconds_ours"], "seconds_padded": figures["seconds_plain"]}

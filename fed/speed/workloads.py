@@ -1,0 +1,114 @@
+"""What the stages work on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import open_clip
+import torch
+from PIL import Image
+from yacs.config import CfgNode
+
+from fed.clip.backbone import Backbone
+from fed.clip.features import ImageFeatures
+from fed.clip.weights import load_model, quiet_libraries
+from fed.data.dataset import Datum
+from fed.data.images import Picture
+from fed.data.streams import Example
+from fed.federation.client import Client, ClientSetup
+from fed.federation.in_process import InProcess
+from fed.federation.messages import Message
+from fed.federation.optimisation import Optimisation
+from fed.federation.server import FedAvg
+from fed.federation.trainer import Classes
+from fed.federation.trainer_pool import TrainerPool
+from fed.settings.keys import default_values
+from fed.settings.options import HasOptions
+from fed.settings.registry import TRAINER_REGISTRY
+from fed.settings.values import nest, node
+from fed.utils.errors import UserError
+from fed.utils.seeding import generator, seeded_torch
+from fed.utils.storage import Tensors
+
+# The workload: the hundred class names of CIFAR-100.
+_NAMES = """
+apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus butterfly camel
+can castle caterpillar cattle chair chimpanzee clock cloud cockroach couch crab crocodile cup dinosaur
+dolphin elephant flatfish forest fox girl hamster house kangaroo keyboard lamp lawn_mower leopard lion
+lizard lobster man maple_tree motorcycle mountain mouse mushroom oak_tree orange orchid otter palm_tree
+pear pickup_truck pine_tree plain plate poppy porcupine possum rabbit raccoon ray road rocket rose sea
+seal shark shrew skunk skyscraper snail snake spider squirrel streetcar sunflower sweet_pepper table
+tank telephone television tiger tractor train trout tulip turtle wardrobe whale willow_tree wolf woman
+worm
+"""
+TEXTS = tuple(f"{name.replace('_', ' ')}." for name in _NAMES.split())
+NAMES = tuple(text.removesuffix(".") for text in TEXTS)
+CONTEXT_TOKENS, LR = 16, 0.002
+
+_ARCHITECTURE = "ViT-B-16-quickgelu"
+_TRAINED_LOGIT_SCALE = 100
+_PHOTOGRAPH = 500, 375  # the usual size in ImageNet
+
+
+@dataclass(frozen=True)
+class Setting:
+    backbone: str = ""  # none stands for ViT-B/16 with random weights
+    precision: str = "fp32"
+
+    def load(self) -> Backbone:
+        if self.backbone:
+            model, tokenizer = load_model(self.backbone)
+        else:
+            with seeded_torch("bench"), quiet_libraries():
+                model, tokenizer = open_clip.create_model(_ARCHITECTURE), open_clip.SimpleTokenizer()
+            model.logit_scale.data.fill_(math.log(_TRAINED_LOGIT_SCALE))
+        clip = Backbone(model, tokenizer, "cuda" if torch.cuda.is_available() else "cpu", precision=self.precision)
+        if not clip.text.shares_prefix:
+            raise UserError(f"{self.backbone} has no fast text path to time; name a backbone with a causal text tower")
+        return clip
+
+    def about(self, clip: Backbone) -> dict[str, Any]:
+        machine = {"device": str(clip.device), "threads": torch.get_num_threads()}
+        return {"architecture": self.backbone or _ARCHITECTURE, "precision": self.precision, **machine}
+
+
+def default_options(kind: type[HasOptions]) -> CfgNode:
+    return node(nest(default_values()), kind.config_node())
+
+
+def new_model(clip: Backbone, trainer: str, names: tuple[str, ...], chunk: int = 0) -> TrainerPool:
+    kind = TRAINER_REGISTRY.require(trainer)
+    with seeded_torch("bench"):
+        return TrainerPool(kind(clip, default_options(kind), names).to(clip.device), "federated", chunk)
+
+
+def random_context(clip: Backbone) -> torch.Tensor:
+    with seeded_torch("bench"):
+        return (0.02 * torch.randn(CONTEXT_TOKENS, clip.text.width)).to(clip.device)
+
+
+def pictures(count: int, size: tuple[int, int] = _PHOTOGRAPH) -> list[Picture]:
+    """Blotches of colour, whose crops differ as those of noise would not."""
+    grids = generator("bench").integers(256, size=(count, 6, 8, 3), dtype=np.uint8)
+    return [Picture.of(Datum(pixels=np.asarray(Image.fromarray(grid).resize(size)))) for grid in grids]
+
+
+def deal(images: Sequence[Picture], clients: int, classes: int) -> list[list[Example]]:
+    examples = [Example(picture, number % classes) for number, picture in enumerate(images)]
+    return [examples[first::clients] for first in range(clients)]
+
+
+def first_round(
+    model: TrainerPool, features: ImageFeatures, data: Sequence[Sequence[Example]], folder: Path, together: bool = True
+) -> Tensors:
+    """The server's tensors after it."""
+    common, classes = ClientSetup(model, features, Optimisation(), seed=1), Classes(model.trainer.classnames)
+    clients = {str(at): Client(str(at), own, classes, common, folder / str(at)) for at, own in enumerate(data)}
+    server, backend = FedAvg(model.initial_shared), InProcess(clients)
+    messages = {name: Message(server.send(name), {"round": 1, "lr": LR, "epochs": 1}) for name in clients}
+    calls = [messages] if together else [{name: message} for name, message in messages.items()]
+    server.merge({name: upload for call in calls for name, upload in backend.call("fit", call).items()})
+    return server.shared

@@ -1,0 +1,90 @@
+"""What holds for every adapter."""
+
+import gc
+import types
+from collections.abc import Iterable
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from fed import Backbone, Datum, Deployed, Stream
+from fed.data.streams import Example
+from fed.federation.client import Client
+from fed.testing.contract import Contract, Train
+from fed.testing.tiny import make_deployed, make_hook, make_stream, random_batch, stored_tensors
+from fed.testtime.hook import Hook
+from fed.utils.storage import Tensors
+
+
+def reachable(*roots: object) -> Iterable[object]:
+    """All the data that leads from these. Code is left out, since it leads to the whole program."""
+    seen: dict[int, object] = {}
+    waiting = list(roots)
+    while waiting:
+        one = waiting.pop()
+        if id(one) not in seen and not isinstance(one, type | types.ModuleType | types.FunctionType | Backbone):
+            seen[id(one)] = one
+            waiting += gc.get_referents(one)
+    return seen.values()
+
+
+class AdapterContract(Contract):
+    @pytest.fixture
+    def model(self, clip: Backbone, adapter: str) -> Deployed:
+        model, features = make_deployed(clip), random_batch(clip).features
+        return replace(model, calibration=make_hook(adapter).calibration(model, features, torch.arange(7) % 3))
+
+    @pytest.fixture
+    def stream(self, clip: Backbone, images: Path, tmp_path: Path) -> Stream:
+        return make_stream(clip, images, tmp_path)
+
+    def test_it_sees_no_label_and_leaves_the_stored_prompts_alone(
+        self, train: Train, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, adapter: str
+    ) -> None:
+        train("before", "TTA.METHODS", "")
+        given, run = [], Hook.running
+
+        def record(hook: Hook, *arguments: Any) -> object:
+            given.append(arguments)
+            return run(hook, *arguments)
+
+        monkeypatch.setattr(Hook, "running", record)
+        train("after", "TTA.METHODS", adapter, "--model-dir", tmp_path / "before")
+        assert len(given) == 3 * 4
+        kinds = set(map(type, reachable(given)))
+        assert Stream in kinds
+        assert not any(issubclass(kind, Example | Datum | Client) for kind in kinds)
+        torch.testing.assert_close(*(stored_tensors(tmp_path / one) for one in ("before", "after")), rtol=0, atol=0)
+
+    def test_nothing_carries_over_from_one_stream_to_the_next(
+        self, model: Deployed, stream: Stream, adapter: str
+    ) -> None:
+        def prompts() -> list[Tensor]:
+            return [prompt.context for prompt in (model.global_prompt, model.local_prompt, model.clip_prompt)]
+
+        before, weights = deepcopy(prompts()), deepcopy(model.clip.model.state_dict())
+        hook, other = make_hook(adapter), Stream(stream.pictures[:-9:-1], stream.encode, 2, 4)
+        new, readings = hook.run(model, stream)
+        hook.run(model, other)
+        reset, readings_again = hook.run(model, stream)
+        assert torch.equal(reset, new)
+        assert readings_again == readings
+        torch.testing.assert_close(new.sum(1), torch.ones(len(stream)))
+        torch.testing.assert_close((prompts(), model.clip.model.state_dict()), (before, weights), rtol=0, atol=0)
+        assert all(context.grad is None for context in prompts())
+
+    def test_work_kept_from_a_clients_other_streams_changes_nothing(
+        self, model: Deployed, stream: Stream, adapter: str
+    ) -> None:
+        known: Tensors = {}
+        hook = make_hook(adapter)
+        for pictures in (stream.pictures[:1], [*stream.pictures[4:14]] * 2, stream.pictures):
+            kept, _ = hook.run(model, Stream(pictures, stream.encode, 1, 20, known))
+            torch.testing.assert_close(
+                kept, hook.run(model, Stream(pictures, stream.encode, 1, 20))[0], rtol=0, atol=1e-3
+            )

@@ -1,0 +1,138 @@
+"""A tiny random CLIP, generated images, and a way to run the command line on them."""
+
+import json
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import open_clip
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, Backbone, Batch, Datum, Deployed, Prompt, Stream, Trainer
+from fed.cli.main import main
+from fed.clip.features import ImageFeatures, as_read
+from fed.data.images import Picture
+from fed.settings.config import resolve
+from fed.settings.values import nest, node
+from fed.testtime.hook import Hook, clip_prompt
+from fed.utils.storage import Tensors, read_tensors
+
+CLASSES = ("apple", "blue_whale", "cat", "maple_tree", "pickup_truck", "rose")
+TINY: dict[str, Any] = {
+    "embed_dim": 16,
+    "vision_cfg": {"image_size": 16, "patch_size": 8, "width": 16, "head_width": 8, "layers": 4},
+    "text_cfg": {"width": 16, "heads": 2, "layers": 3},
+    "init_logit_scale": 3.0,
+}
+tokenizer = cache(open_clip.SimpleTokenizer)
+
+
+def tiny_model(seed: int = 0, kind: Any = open_clip.CLIP, **text_cfg: Any) -> Any:
+    torch.manual_seed(seed)
+    model = kind(**{**TINY, "text_cfg": TINY["text_cfg"] | text_cfg}).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):  # they start at zero, which would hide a path that drops them
+            parameter.normal_(std=0.02)
+    open_clip.set_model_preprocess_cfg(model, vars(open_clip.transform.PreprocessCfg(size=16)))
+    return model
+
+
+def tiny_backbone(seed: int = 0) -> Backbone:
+    return Backbone(tiny_model(seed), tokenizer())
+
+
+def write_backbone(folder: Path, seed: int = 0, **config: Any) -> Path:
+    folder.mkdir(parents=True)
+    save_file(tiny_model(seed).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": TINY, **config}))
+    return folder
+
+
+def write_images(folder: Path, classes: Sequence[str] = CLASSES, each: int = 20, seed: int = 0) -> Path:
+    """Each class is noise around a colour of its own."""
+    rng = np.random.default_rng(seed)
+    for name in classes:
+        (folder / name).mkdir(parents=True)
+        colour = np.random.default_rng(list(name.encode())).uniform(40, 215, 3)
+        for number in range(each):
+            pixels = np.clip(colour + rng.normal(0, 40, (20, 24, 3)), 0, 255).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+    return folder
+
+
+def arguments(images: Path | str, backbone: Path, output: Path, *extra: object, trainer: str = "COTE") -> list[str]:
+    small = "PROTOCOL BRFL FED.NUM_CLIENTS 3 FED.ALPHA 0.5 FED.ROUNDS 3 OPTIM.MAX_EPOCH 3 OPTIM.LR 0.01 TTA.VIEWS 4"
+    places = ["--dataset", images, "--backbone", backbone, "--output-dir", output]
+    flags = ["train", "--trainer", trainer, "--seed", 1, *places]
+    small += " DATALOADER.TRAIN_X.BATCH_SIZE 8 TTA.COTE.TAU 0.9"  # so that COTE asks for views
+    return [*map(str, flags), *small.split(), *map(str, extra)]
+
+
+def train(images: Path | str, backbone: Path, output: Path, *extra: object, trainer: str = "COTE") -> dict[str, Any]:
+    main(arguments(images, backbone, output, *extra, trainer=trainer))
+    return json.loads((output / "results.json").read_text())
+
+
+def make_trainer(clip: Backbone, name: str, classnames: Sequence[str] = CLASSES, **options: Any) -> Trainer:
+    """A registered trainer with its default options, bar those given."""
+    kind = TRAINER_REGISTRY.get(name)
+    values = {key: option.default for key, option in kind.declared_options().items()}
+    values |= {f"{kind.config_node()}.{key}": value for key, value in options.items()}
+    assert len(values) == len(kind.declared_options())
+    torch.manual_seed(0)
+    return kind(clip, node(nest(values), kind.config_node()), classnames)
+
+
+def make_hook(name: str, **options: Any) -> Hook:
+    """A registered adapter with its default options, bar those given."""
+    kind, chosen = ADAPTER_REGISTRY.get(name), {"TRAINER.NAME": "COTE", "DATASET.NAME": "ImageFolder"}
+    cfg = resolve(chosen | {f"{kind.config_node()}.{key}": value for key, value in options.items()})
+    return Hook(kind, node(cfg, kind.config_node()))
+
+
+def random_batch(clip: Backbone, images: int = 7) -> Batch:
+    pixels = torch.randn(images, 3, *clip.image.size, generator=torch.Generator().manual_seed(1))
+    parts = clip.image.encode_frozen(pixels, ["blocks", "patches"])
+    return Batch.of(pixels=pixels, **{part: as_read(part, rows) for part, rows in parts.items()})
+
+
+def make_deployed(clip: Backbone) -> Deployed:
+    generator, texts = torch.Generator().manual_seed(3), tuple(f"{name}." for name in CLASSES)
+    shared, own = (Prompt(0.05 * torch.randn(4, clip.text.width, generator=generator), texts) for _ in range(2))
+    return Deployed(clip, shared, own, clip_prompt(clip, "a photo of a {}, a thing.", CLASSES), lr=0.002, batch_size=4)
+
+
+def make_stream(clip: Backbone, images: Path, cache_folder: Path) -> Stream:
+    pictures = [Picture.of(Datum(str(path))) for path in sorted(images.rglob("*.png"))[::5]]
+    return Stream(pictures, ImageFeatures(clip, cache_folder), seed=1, views=20)
+
+
+def stir(trainer: Trainer) -> Trainer:
+    """Move every parameter off its start, where a zero may hide a mistake."""
+    with torch.no_grad():
+        for parameter in trainer.parameters():
+            parameter.add_(0.02 * torch.randn_like(parameter))
+    return trainer
+
+
+def stored_tensors(run: Path) -> Tensors:
+    """Everything that a finished run has learned."""
+    tensors: Tensors = {}
+    for checkpoint in run.glob("*/checkpoint.safetensors"):
+        files = [checkpoint, *checkpoint.parent.glob("clients/*/personalised.safetensors")]
+        rounds = read_tensors(checkpoint)[1]["clients"]
+        files += [checkpoint.parent / f"clients/{name}/round-{at}.safetensors" for name, at in rounds.items() if at]
+        for file in files:
+            tensors |= {f"{file.relative_to(run)}:{key}": value for key, value in read_tensors(file)[0].items()}
+    return tensors
+
+
+def assert_same_run(one: Path, other: Path) -> None:
+    torch.testing.assert_close(stored_tensors(one), stored_tensors(other), rtol=0, atol=0)
+    results = [json.loads((run / "results.json").read_text()) for run in (one, other)]
+    for key in ("methods", "clients", "held_out", "rounds"):
+        assert results[0][key] == results[1][key]

@@ -1,0 +1,123 @@
+"""What holds for every trainer."""
+
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from fed import Backbone, Classes
+from fed.clip.cohorts import Routine
+from fed.federation.client import Client
+from fed.federation.in_process import InProcess
+from fed.federation.messages import Message
+from fed.federation.trainer_pool import TrainerPool
+from fed.testing.contract import Contract, Train
+from fed.testing.tiny import CLASSES, assert_same_run, make_trainer, random_batch, stir, stored_tensors, tiny_backbone
+
+KNOWN, LABELS = Classes(CLASSES), torch.tensor([0, 1, 2, 3, 4, 5, 0])
+# The same for all, whatever their presets say.
+EVEN = ["FED.FINETUNE_EPOCHS", "0", "OPTIM.WARMUP_EPOCH", "0", "INPUT.TRANSFORMS", "()", "FED.CHECKPOINT_SECONDS", "0"]
+EVEN += ["TTA.METHODS", "", "TRAINER.ROWS", "", "PROTOCOL", "official", "FED.LOCAL_EPOCHS", "1"]
+
+
+class TrainerContract(Contract):
+    def test_the_loss_falls_and_clip_stays_as_it_was(self, learner: str) -> None:
+        clip = tiny_backbone()
+        before = {key: tensor.clone() for key, tensor in clip.model.state_dict().items()}
+        model, batch, losses = TrainerPool(make_trainer(clip, learner), "federated"), random_batch(clip), []
+        optimiser = torch.optim.SGD(model.parameters.values(), lr=1e-3)
+        for _ in range(10):
+            optimiser.zero_grad()
+            losses.append(model.backward(KNOWN, batch, LABELS).item())
+            optimiser.step()
+        assert losses[-1] < losses[0] - 1e-3
+        assert all(model.parameters[name].grad is not None for name in model.initial_shared)
+        assert all(parameter.grad is None for parameter in clip.model.parameters())
+        torch.testing.assert_close(clip.model.state_dict(), before, rtol=0, atol=0)
+
+    def test_no_prediction_depends_on_its_batch(self, clip: Backbone, trainer_name: str) -> None:
+        model, batch = TrainerPool(stir(make_trainer(clip, trainer_name)), "federated"), random_batch(clip)
+        state = model.trainer.state_dict()
+        alone = torch.cat([model.logits(state, KNOWN, batch[at : at + 1]) for at in range(len(batch))])
+        torch.testing.assert_close(model.logits(state, KNOWN, batch), alone, rtol=0, atol=1e-4)
+
+    def test_it_says_truly_whether_adapters_can_follow_it(self, clip: Backbone, trainer_name: str) -> None:
+        trainer = make_trainer(clip, trainer_name)
+        assert trainer.offers_prompt(trainer.options) == (trainer.prompt(KNOWN) is not None)
+
+    def test_chunks_add_up_to_the_whole_batch(self, clip: Backbone, learner: str) -> None:
+        whole, chunked = (TrainerPool(stir(make_trainer(clip, learner)), "federated", chunk) for chunk in (100, 3))
+        torch.testing.assert_close(*(model.backward(KNOWN, random_batch(clip), LABELS) for model in (whole, chunked)))
+        torch.testing.assert_close(whole.personal(), chunked.personal())
+        for key, parameter in whole.parameters.items():
+            torch.testing.assert_close(chunked.parameters[key].grad, parameter.grad, rtol=1e-3, atol=1e-4)
+
+    def test_a_saved_run_scores_alike_when_loaded(
+        self, train: Train, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, learner: str
+    ) -> None:
+        logits: list[Tensor] = []
+        score = TrainerPool.logits
+
+        def record(*arguments: Any) -> Tensor:
+            logits.append(score(*arguments))
+            return logits[-1]
+
+        monkeypatch.setattr(TrainerPool, "logits", record)
+        train("first", *EVEN, trainer=learner)
+        calls = len(logits)
+        monkeypatch.setattr(Client, "fit", lambda *_: pytest.fail("trained again"))
+        train("loaded", *EVEN, "--model-dir", tmp_path / "first", "--eval-only", trainer=learner)
+        torch.testing.assert_close(logits[calls:], logits[:calls], rtol=0, atol=0)
+
+    def test_a_resumed_run_equals_an_unbroken_one(
+        self, train: Train, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, learner: str
+    ) -> None:
+        train("unbroken", *EVEN, trainer=learner)
+        fit = Client.fit
+
+        def stop_after_a_client_of_the_last_round(client: Client, message: Message) -> Routine[Message]:
+            reply = yield from fit(client, message)
+            if message.values["round"] == 3:
+                raise KeyboardInterrupt
+            return reply
+
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(Client, "fit", stop_after_a_client_of_the_last_round)
+            train("broken", *EVEN, trainer=learner)
+        train("broken", *EVEN, trainer=learner)
+        assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
+
+    def test_one_client_with_everything_equals_the_centralised_trainer(
+        self, train: Train, tmp_path: Path, learner: str
+    ) -> None:
+        one = [*EVEN, "FED.NUM_CLIENTS", 1, "DATALOADER.TRAIN_X.BATCH_SIZE", 100, "OPTIM.LR", 0.001]
+        learned = {}
+        for mode in ("centralised", "federated", "local"):
+            train(mode, *one, "FED.MODE", mode, trainer=learner)
+            tensors = {key.rpartition(":")[2]: tensor for key, tensor in stored_tensors(tmp_path / mode).items()}
+            learned[mode] = {
+                key.removeprefix("personal/"): one for key, one in tensors.items() if "optimiser/" not in key
+            }
+            learned[mode] = {key: learned[mode][key] for key in learned["centralised"]}  # a server may keep more
+        assert learned["centralised"]
+        torch.testing.assert_close(learned["federated"], learned["centralised"], rtol=0, atol=1e-5)
+        torch.testing.assert_close(learned["local"], learned["centralised"], rtol=0, atol=1e-5)
+
+    def test_no_personal_tensor_is_ever_uploaded(
+        self, clip: Backbone, train: Train, monkeypatch: pytest.MonkeyPatch, learner: str
+    ) -> None:
+        heard: set[str] = set()
+        call = InProcess.call
+
+        def listen(*arguments: Any) -> dict[str, Message]:
+            replies = call(*arguments)
+            heard.update(key for reply in replies.values() for key in reply.tensors)
+            return replies
+
+        monkeypatch.setattr(InProcess, "call", listen)
+        train("run", *EVEN, "FED.MODE", "federated", "FED.FINETUNE_EPOCHS", 1, trainer=learner)
+        trainer = make_trainer(clip, learner)
+        learned = [key for key, parameter in trainer.named_parameters() if parameter.requires_grad]
+        assert heard == {key for key in learned if key.split(".")[0] not in trainer.personal}
