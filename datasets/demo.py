@@ -5,7 +5,7 @@ from pathlib import Path
 from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY
-from fed.utils.storage import build_folder, cache_root
+from fed.utils.files import build_folder, cache_root
 
 from .image_folder import ImageFolder
 

@@ -13,7 +13,7 @@ import torch
 
 from fed.cli.main import main
 from fed.remote.processes import free_port
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 from support import CLASSES, ROOT, stored_tensors, write_images
 
 SMALL = "SEED 1 OPTIM.LR 0.01 TTA.VIEWS 4 DATALOADER.TRAIN_X.BATCH_SIZE 8 TRAINER.PFEDMOAP.GATE_HEADS 2".split()  # noqa: SIM905

@@ -25,6 +25,7 @@ RUNS = {
         "PROTOCOL": "BRFL",
         "TRAINER.NAME": "COTE",
         "TRAINER.ROWS": "ZeroshotCLIP,COTE",
+        "FED.ROUNDS": 8,
         "FED.FINETUNE_EPOCHS": 2,
         "TTA.METHODS": "PL,TENT,TPT,COTE,TDA,ZERO,StatA,LocalPrior,MeanOfPrompts,PriorEM,BTFL,Blend",
     },
@@ -40,6 +41,7 @@ RUNS = {
         "FED.PARTITION": "dirichlet",
         "FED.FRACTION": 0.67,
         "FED.PROX_MU": 0.5,
+        "TRAINER.FEDOTP.LR": 0.002,  # its patch tokens are rounded to half precision, which a high rate would magnify
         "FED.VALIDATE_EVERY": 2,
         "FED.FINETUNE_EPOCHS": 1,
     },

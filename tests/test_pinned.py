@@ -1,8 +1,8 @@
 """No refactor may move a result. The tolerances allow only for another processor's rounding."""
 
-import pinned
 import pytest
 
+import pinned
 from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY
 
 

@@ -10,7 +10,7 @@ from fed.federation.messages import Message
 from fed.federation.server import FedAvg
 from fed.trainers.common import class_texts, initial_context
 from fed.utils.seeding import generator
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 __all__ = ["pFedMoAP"]
 

@@ -13,7 +13,7 @@ from fed import UserError
 from fed.data.class_names import spelling_aside
 from fed.data.files import image_suffixes
 from fed.datasets.reading.layouts import Entry, split_named
-from fed.settings.values import load_yaml
+from fed.settings.yaml_files import load_yaml
 from fed.utils.text import a_few, composed, read_text
 
 log = logging.getLogger(__name__)

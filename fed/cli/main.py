@@ -19,13 +19,13 @@ from fed.predict.formats import predict
 from fed.predict.inspection import inspect_run
 from fed.remote.launch import keys, server, site
 from fed.runs.run import Experiment
-from fed.settings.config import pairs, presets, resolve
+from fed.settings.config import presets, resolve
 from fed.settings.extensions import import_extension
 from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
-from fed.settings.values import Values, load_yaml, read_yaml, shipped
+from fed.settings.values import Values, pairs
+from fed.settings.yaml_files import load_yaml, read_yaml, shipped
 from fed.speed.suite import bench
-from fed.utils.errors import UserError, unknown
-from fed.utils.log import ending_cleanly
+from fed.utils.errors import UserError, ending_cleanly, unknown
 
 _FLAG_KEYS = {
     "--root": "DATASET.ROOT",

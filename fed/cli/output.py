@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fed.utils.errors import UserError
-from fed.utils.storage import write_bytes
+from fed.utils.files import write_bytes
 
 
 @dataclass(frozen=True)

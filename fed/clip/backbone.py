@@ -13,7 +13,7 @@ from fed.clip.memory import MemoryBudget
 from fed.clip.precision import PRECISIONS
 from fed.clip.text import Prompt, TextEncoder
 from fed.clip.weights import load_model
-from fed.utils.seeding import digest
+from fed.utils.hashing import digest
 
 
 class Backbone:

@@ -16,7 +16,7 @@ from fed.clip.blocks import Block, is_standard
 from fed.clip.memory import MemoryBudget
 from fed.clip.precision import run_tower
 from fed.utils.errors import UserError
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 _RESNET_STAGES = 4  # without the stem
 _CPU_IMAGES, _GPU_IMAGES = 16, 256  # in one pass; on a CPU, more fall out of its caches and run slower

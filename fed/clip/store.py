@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fed.utils.errors import UserError
-from fed.utils.storage import read_tensors, write_tensors
+from fed.utils.tensor_files import read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ import torch
 from open_clip.factory import load_state_dict
 
 from fed.utils.errors import UserError, unknown
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 log = logging.getLogger(__name__)
 

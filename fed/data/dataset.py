@@ -10,7 +10,7 @@ import numpy as np
 from yacs.config import CfgNode
 
 from fed.settings.options import HasOptions
-from fed.utils.storage import cache_root
+from fed.utils.files import cache_root
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,9 @@ from fed.data import decoding
 from fed.data.corruptions import CORRUPTIONS, corrupt
 from fed.data.dataset import Datum
 from fed.utils.errors import UserError
+from fed.utils.hashing import digest
 from fed.utils.progress import progress
-from fed.utils.seeding import digest, generator
+from fed.utils.seeding import generator
 from fed.utils.text import a_few, printable
 
 log = logging.getLogger(__name__)

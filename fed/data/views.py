@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from fed.data.images import Picture
-from fed.utils.seeding import digest, generator
+from fed.utils.hashing import digest
+from fed.utils.seeding import generator
 
 _ASPECTS = (3 / 4, 4 / 3)
 _ATTEMPTS = 10

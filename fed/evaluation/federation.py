@@ -9,8 +9,8 @@ from fed.data.images import read_pictures
 from fed.data.streams import Example, Streams
 from fed.federation.trainer import Classes
 from fed.utils.errors import UserError
+from fed.utils.hashing import digest
 from fed.utils.limits import check_classes, check_clients
-from fed.utils.seeding import digest
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from fed.federation.trainer import Classes
 from fed.federation.trainer_pool import TrainerPool
 from fed.testtime.adapter import Deployed, Readings, Stream
 from fed.testtime.hook import Hook, clip_prompt
-from fed.utils.storage import Tensors, read_json, write_json, write_tensors
+from fed.utils.files import read_json, write_json
+from fed.utils.tensor_files import Tensors, write_tensors
 
 CALIBRATION = "calibration-{}.safetensors"  # with the adapter's name
 

@@ -21,7 +21,7 @@ from fed.federation.trainer_pool import TrainerPool
 from fed.utils.errors import UserError
 from fed.utils.progress import progress
 from fed.utils.seeding import generator, seeded_torch
-from fed.utils.storage import Tensors, read_tensors, write_tensors
+from fed.utils.tensor_files import Tensors, read_tensors, write_tensors
 
 PERSONALISED = "personalised.safetensors"
 UNTRAINED = "untrained.safetensors"  # the personal tensors of a client that no round has drawn

@@ -12,7 +12,7 @@ from fed.federation.server import FedAvg
 from fed.utils.errors import UserError
 from fed.utils.progress import progress
 from fed.utils.seeding import generator
-from fed.utils.storage import read_tensors, write_tensors
+from fed.utils.tensor_files import read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
 

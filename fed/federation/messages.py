@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import nn
 
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 _LINEAR_WARMUP_START = 1e-5
 

@@ -11,7 +11,7 @@ import torch
 from fed.federation.messages import Message
 from fed.federation.server import FedAvg
 from fed.utils.errors import UserError
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 
 class NoisyAvg(FedAvg):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from fed.federation.messages import Message
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 
 class FedAvg:

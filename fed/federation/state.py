@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from fed.utils.storage import Tensors, read_tensors, under, write_tensors
+from fed.utils.tensor_files import Tensors, read_tensors, under, write_tensors
 
 
 class State(NamedTuple):

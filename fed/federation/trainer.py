@@ -13,7 +13,7 @@ from fed.clip.batch import Batch
 from fed.clip.text import Prompt
 from fed.federation.server import FedAvg
 from fed.settings.options import HasOptions, Option
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,17 @@ class Trainer(HasOptions, nn.Module):
     uses_learned_class_features = True
     precomputed_class_features: Tensor | None = None
     config_section = "TRAINER"
-    common_options = {"LR": Option(-1.0, at_least=0), "MAX_ROUNDS": Option(-1, at_least=1)}
+    common_options = {
+        "LR": Option(
+            -1.0,
+            at_least=0,
+            yields_to="OPTIM.LR",
+            help="one trainer's rate; -1 is `OPTIM.LR`. Setting `OPTIM.LR` yourself clears those of a preset",
+        ),
+        "MAX_ROUNDS": Option(
+            -1, at_least=1, help="a cap on one trainer's rounds or epochs; -1 is none. The table mentions it"
+        ),
+    }
 
     def __init__(self, clip: Backbone, options: CfgNode, classnames: tuple[str, ...] = ()) -> None:
         super().__init__()
@@ -104,6 +114,10 @@ class Trainer(HasOptions, nn.Module):
     def own_learning_rates(self) -> dict[str, float]:
         """Attributes that train at a constant rate of their own."""
         return {}
+
+    def shape_advice(self, name: str, stored: Sequence[int]) -> str:
+        """Which setting to change so that the parameter `name` gets the shape that a checkpoint has `stored`."""
+        return "use the backbone and settings that it was trained with"
 
     def make_server(self, shared: Tensors, by_size: bool, seed: int) -> FedAvg:
         return FedAvg(shared, by_size)

@@ -14,7 +14,7 @@ from fed.federation.server import FedAvg
 from fed.federation.trainer import Classes, Trainer
 from fed.utils.progress import progress
 from fed.utils.seeding import seeded_torch
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 _FEATURES_AT_ONCE = 4096
 _PATCHES_AT_ONCE = 128  # images

@@ -19,8 +19,7 @@ from fed.grids.workers import CONSOLE, Cluster, Processes, Workers
 from fed.report.collect import collect
 from fed.report.formats import as_text
 from fed.report.tables import tables_of
-from fed.settings.config import pairs
-from fed.settings.values import names
+from fed.settings.values import names, pairs
 from fed.utils.errors import UserError
 
 _CLUSTER_SLOTS = 16

@@ -6,7 +6,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fed.settings.values import Values, flatten, load_yaml, names, shipped
+from fed.settings.values import Values, flatten, names
+from fed.settings.yaml_files import load_yaml, shipped
 from fed.utils.errors import UserError, unknown
 
 _FIELDS = ("title", "extends", "trainer", "preset", "datasets", "seeds", "set", "within", "methods")

@@ -9,19 +9,19 @@ import yaml
 from yacs.config import CfgNode
 
 from fed.data.dataset import data_root
-from fed.data.loading import count_datasets
 from fed.evaluation.protocols import check_protocol
 from fed.federation.trainer import Trainer
 from fed.grids.grid import Entry
 from fed.runs.folder import RESULTS, keys_of
 from fed.runs.method import check_adapters
 from fed.settings.config import resolve
+from fed.settings.dataset_names import count_datasets
 from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed.settings.stages import of_fine_tuning, of_row, of_training
 from fed.settings.values import Values, flatten
 from fed.utils.errors import UserError, unknown
-from fed.utils.seeding import digest
-from fed.utils.storage import FORMAT, read_json, write_bytes
+from fed.utils.files import FORMAT, read_json, write_bytes
+from fed.utils.hashing import digest
 
 _LONGEST_NAME = 60
 

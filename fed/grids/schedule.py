@@ -9,8 +9,8 @@ from typing import Any
 from fed.grids.jobs import Job
 from fed.grids.plan import Cell, Plan
 from fed.grids.workers import Workers
+from fed.utils.files import write_json
 from fed.utils.progress import progress
-from fed.utils.storage import write_json
 
 Failures = dict[Path, str]  # by folder: the run, and what went wrong
 

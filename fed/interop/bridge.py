@@ -21,11 +21,11 @@ from fed.runs.method import Method
 from fed.runs.run import Experiment
 from fed.settings.config import WRAPPER, dassl_values, resolve
 from fed.settings.dassl_keys import DASSL_OPTIONS, NO_BEARING, refuse_unhonoured
-from fed.settings.keys import OPERATIONAL, all_options, method_node
+from fed.settings.keys import all_options, engine_keys
 from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
-from fed.settings.values import Values, changed, flatten, names, nest, read_yaml
-from fed.utils.errors import UserError
-from fed.utils.log import ending_cleanly
+from fed.settings.values import Values, changed, flatten, method_node, names, nest
+from fed.settings.yaml_files import read_yaml
+from fed.utils.errors import UserError, ending_cleanly
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +180,7 @@ def _wrapped_settings(cfg: CfgNode) -> Values:
         f"Dassl's {key}": value
         for key, value in flatten(cfg).items()
         if (key not in options or _only_the_wrapped_reads(key))
-        and key not in (*OPERATIONAL, *NO_BEARING)
+        and key not in (*engine_keys(lambda option: option.may_change), *NO_BEARING)
         and (key not in defaults or value != defaults[key])
     }
     return json.loads(json.dumps(read))

@@ -11,7 +11,7 @@ from fed.settings.config import WRAPPER
 from fed.settings.registry import TRAINER_REGISTRY
 from fed.settings.values import Values
 from fed.utils.errors import UserError, unknown
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 _META_NET = {f"meta_net.linear{layer}.{part}" for layer in (1, 2) for part in ("weight", "bias")}
 _STOCK_TENSORS = {"CoOp": {"ctx"}, "CoCoOp": {"ctx", *_META_NET}}

@@ -22,7 +22,8 @@ from yacs.config import CfgNode
 from fed.data.images import Picture
 from fed.data.streams import Example
 from fed.utils.errors import UserError
-from fed.utils.storage import Tensors, cache_root, write_bytes
+from fed.utils.files import cache_root, write_bytes
+from fed.utils.tensor_files import Tensors
 
 _NUMBER = "#"  # marks an optimiser's slot that is no tensor
 

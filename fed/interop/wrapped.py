@@ -33,7 +33,7 @@ from fed.settings.values import Values, changed
 from fed.utils.errors import UserError, unknown
 from fed.utils.progress import progress
 from fed.utils.seeding import generator, seeded_torch
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 _BUFFER, _RANDOM = "buffer/", "random"
 _REPLACED = ("train", "before_train", "after_epoch", "after_train", "test")

@@ -15,7 +15,7 @@ from fed.cli.output import Output
 from fed.predict.predictor import Predictions, Predictor
 from fed.settings.values import names
 from fed.utils.errors import UserError
-from fed.utils.storage import FORMAT, write_bytes
+from fed.utils.files import FORMAT, write_bytes
 from fed.utils.text import no_formula, printable, read_text
 
 _SUFFIXES = {".txt": "text", ".csv": "csv", ".json": "json"}

@@ -18,7 +18,7 @@ from fed.runs.folder import is_in_use, only_keys
 from fed.runs.method import CHECKPOINT
 from fed.runs.stored import StoredRun
 from fed.utils.errors import UserError, unknown
-from fed.utils.storage import read_json
+from fed.utils.files import read_json
 from fed.utils.text import printable
 
 _WORST_CLASSES, _NEAREST_WORDS = 5, 5

@@ -14,12 +14,12 @@ from fed.federation.trainer_pool import TrainerPool
 from fed.runs.method import mode_of, trainer_names
 from fed.runs.stored import StoredRun
 from fed.settings.config import WRAPPER
-from fed.settings.keys import default_values, method_node
+from fed.settings.keys import default_values
 from fed.settings.registry import TRAINER_REGISTRY
-from fed.settings.values import Values, names, nest, node
+from fed.settings.values import Values, method_node, names, nest, node
 from fed.utils.errors import UserError
 from fed.utils.seeding import seeded_torch
-from fed.utils.storage import Tensors, read_tensors, under, write_tensors
+from fed.utils.tensor_files import Tensors, read_tensors, under, write_tensors
 
 # Besides the trainer's own keys, those that scoring and the adapters read.
 _KEPT = ("SEED", "MODEL.PRECISION", "OPTIM.", "DATALOADER.TRAIN_X.", "TTA.")

@@ -25,9 +25,10 @@ from fed.settings.values import node
 from fed.testtime.adapter import Readings
 from fed.testtime.hook import Hook
 from fed.utils.errors import UserError
+from fed.utils.files import cache_root
 from fed.utils.limits import check_classes
 from fed.utils.progress import progress
-from fed.utils.storage import cache_root, under
+from fed.utils.tensor_files import under
 from fed.utils.text import composed
 
 Place = str | os.PathLike[str]

@@ -36,10 +36,10 @@ from fed.runs.tensorboard import tracking
 from fed.runs.unused_keys import unread
 from fed.settings.values import Values
 from fed.utils.errors import UserError
+from fed.utils.files import cache_root, read_json, write_json
+from fed.utils.hashing import digest
 from fed.utils.limits import check_classes
 from fed.utils.log import Log
-from fed.utils.seeding import digest
-from fed.utils.storage import cache_root, read_json, write_json
 from fed.utils.text import a_few
 
 log = logging.getLogger(__name__)

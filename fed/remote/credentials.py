@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from fed.remote.processes import LOOPBACK
 from fed.utils.errors import UserError
+from fed.utils.files import read_json, write_bytes, write_json
 from fed.utils.limits import check_clients
-from fed.utils.storage import read_json, write_bytes, write_json
 from fed.utils.text import composed
 
 _VALID = timedelta(days=3650)

@@ -17,8 +17,8 @@ from fed.remote.processes import LOOPBACK, THIS_MACHINE, address, flower_for
 from fed.remote.settings import own_values, server_config
 from fed.remote.wire import pack, unpack
 from fed.runs import folder as run_folder
-from fed.settings.config import pairs
-from fed.settings.values import Values, names, read_yaml
+from fed.settings.values import Values, names, pairs
+from fed.settings.yaml_files import read_yaml
 from fed.utils.errors import UserError
 from fed.utils.log import Log
 

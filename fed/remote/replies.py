@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from fed.federation.messages import Message
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 COUNTS = "correct", "total"
 

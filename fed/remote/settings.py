@@ -5,16 +5,17 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from fed.data.loading import FOLDER_DATASET, dataset_entries
 from fed.federation.trainer import Trainer
 from fed.runs.folder import keys_of
 from fed.runs.method import check_adapters, mode_of, trainer_names
 from fed.settings.config import checked, resolve
-from fed.settings.keys import OPERATIONAL, default_values
+from fed.settings.dataset_names import FOLDER_DATASET, dataset_entries
+from fed.settings.keys import default_values, engine_keys
 from fed.settings.registry import TRAINER_REGISTRY
 from fed.settings.values import Values, changed
 from fed.utils.errors import UserError
 
+OPERATIONAL = engine_keys(lambda option: option.may_change)
 _BACKBONE = "MODEL.BACKBONE.NAME"
 _OF_OWN_DATA = "DATASET.LAYOUT", "DATASET.CLASS_NAMES"
 _NOT_A_SITES = "RESUME", "FED.VALIDATE_EVERY", "FED.CHECKPOINT_SECONDS"

@@ -29,9 +29,10 @@ from fed.runs.method import CHECKPOINT, Method, check_adapters, trainer_names
 from fed.runs.run import Experiment, backbone_of
 from fed.settings.values import Values, changed
 from fed.utils.errors import UserError
+from fed.utils.files import read_json
 from fed.utils.log import Log
 from fed.utils.seeding import generator
-from fed.utils.storage import Tensors, read_json, under
+from fed.utils.tensor_files import Tensors, under
 from fed.utils.text import a_few
 
 log = logging.getLogger(__name__)

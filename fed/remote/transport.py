@@ -10,7 +10,7 @@ from fed.federation.messages import Message
 from fed.remote.replies import check_scores, check_upload, with_accuracy
 from fed.remote.sites import Answers, Check, Keep, Sites
 from fed.utils.errors import UserError
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 from fed.utils.text import a_few
 
 log = logging.getLogger(__name__)

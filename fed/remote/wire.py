@@ -7,7 +7,7 @@ import safetensors.torch
 import torch
 
 from fed.federation.messages import Message
-from fed.utils.storage import under
+from fed.utils.tensor_files import under
 
 PROTOCOL = 1  # raised when a server and a site of different releases could no longer understand each other
 

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fed.runs.folder import RECORD, RESULTS, differences
+from fed.runs.folder import RECORD, RESULTS
 from fed.runs.initial_weights import WEIGHTS
-from fed.settings.stages import of_row
+from fed.settings.keys import default_values
+from fed.settings.stages import differences, of_row
 from fed.settings.values import Values
 from fed.utils.errors import UserError
-from fed.utils.storage import read_json
+from fed.utils.files import read_json
 
 _BY_SEED = ("SEED", "images", "test images", WEIGHTS)
 
@@ -62,7 +63,7 @@ class Series:
             kept = {key: value for key, value in one.settings.items() if key not in ignored}
             return kept | {"the number of test images": one.results["test_images"]}
 
-        if changes := differences(facts(other), facts(run)):
+        if changes := differences(facts(other), facts(run), default_values()):
             raise UserError(
                 f"{self.label} on {self.dataset} cannot be averaged over {other.folder} (there) and {run.folder} "
                 f"(here), since {changes}; report them apart, or give a benchmark's JSON file in place of its folder"

@@ -6,7 +6,7 @@ from typing import Any
 
 from fed.report.collect import Run
 from fed.settings.keys import all_options
-from fed.settings.values import load_yaml, shipped
+from fed.settings.yaml_files import load_yaml, shipped
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fed.clip.backbone import Backbone
 from fed.utils.errors import UserError
-from fed.utils.storage import FORMAT, Tensors, write_bytes
+from fed.utils.files import FORMAT, write_bytes
+from fed.utils.tensor_files import Tensors
 
 FOLDER = "prompt_learner"
 

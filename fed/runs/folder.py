@@ -12,18 +12,18 @@ import filelock
 import yaml
 from yacs.config import CfgNode
 
-from fed.data.loading import without_paths
 from fed.evaluation.federation import Federation
 from fed.federation.loop import rounds_done
 from fed.runs.initial_weights import WEIGHTS
 from fed.runs.method import CHECKPOINT, Method, trainer_names
-from fed.settings.keys import OPERATIONAL, all_options, method_node
+from fed.settings.dataset_names import without_paths
+from fed.settings.keys import all_options, default_values
 from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
-from fed.settings.stages import of_fine_tuning, of_training
-from fed.settings.values import Values, flatten, names
+from fed.settings.stages import differences, of_fine_tuning, of_training
+from fed.settings.values import Values, flatten, method_node, names
 from fed.utils.errors import UserError
-from fed.utils.seeding import digest
-from fed.utils.storage import FORMAT, build_folder, read_json, remove_partial_files, write_bytes, write_json
+from fed.utils.files import FORMAT, build_folder, read_json, remove_partial_files, write_bytes, write_json
+from fed.utils.hashing import digest
 
 RECORD, CONFIG, RESULTS, LOG = "run.json", "config.yaml", "results.json", "log.txt"
 EVENTS = "tensorboard"
@@ -52,7 +52,7 @@ def keys_of(cfg: CfgNode) -> Values:
     return {
         key: value
         for key, value in flatten(cfg).items()
-        if value != options[key].default and key not in OPERATIONAL and method_node(key) in nodes
+        if value != options[key].default and not options[key].may_change and method_node(key) in nodes
     }
 
 
@@ -96,7 +96,7 @@ def check_fit(folder: Path, settings: Values, methods: Iterable[str] = (), hoste
     if (stored := stored_settings(folder)) is None:
         if name := _foreign_file(folder, hosted, methods):
             raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")
-    elif changes := differences(stored, settings):
+    elif changes := differences(stored, settings, default_values()):
         raise UserError(f"{folder} holds a run with other settings ({changes}); set another OUTPUT_DIR")
 
 
@@ -139,7 +139,9 @@ def is_in_use(folder: Path) -> bool:
 def obstacle(source: Path, settings: Values, method: Method, finished: bool) -> str:
     """Why this method cannot take its training from the run in `source`; nothing if it can."""
     record = read_json(source / RECORD)
-    if changes := differences(of_training(record["settings"], method.node), of_training(settings, method.node)):
+    if changes := differences(
+        of_training(record["settings"], method.node), of_training(settings, method.node), default_values()
+    ):
         return f"was trained with other settings ({changes})"
     is_there = record["methods"].get(method.name) == method.node and (method.is_trained(source) or not finished)
     return "" if is_there else f"holds no {'finished ' * finished}{method.name}"
@@ -163,19 +165,3 @@ def _foreign_file(folder: Path, hosted: bool, methods: Iterable[str]) -> str:
     if not hosted or ((folder / LOG).is_file() and b"=> result" in (folder / LOG).read_bytes()):
         signs.append(LOG)
     return next((name for name in signs if (folder / name).exists()), "")
-
-
-def differences(there: Values, here: Values) -> str:
-    """A changed key may well change which images are used, so the hashes are mentioned only when no key is."""
-    options, keys, hashes = all_options(), [], []
-    for key in sorted(there | here):
-        default = options[key].default if key in options else None
-        old, new = there.get(key, default), here.get(key, default)
-        if old == new:
-            continue
-        if key in (*_HASHES, WEIGHTS):
-            hashes.append(f"not the same {key}")
-        else:
-            old, new = ("not set" if value is None else repr(value) for value in (old, new))
-            keys.append(f"{key} is {old} there and {new} here")
-    return ", ".join(keys or hashes)

@@ -10,7 +10,7 @@ from torch import nn
 from fed.runs.coop_checkpoints import FOLDER
 from fed.settings.values import Values
 from fed.utils.errors import UserError
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 WEIGHTS, USE = "loaded weights", "the use of the loaded weights"  # among a run's settings
 

@@ -30,9 +30,10 @@ from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed.settings.values import Values, names, node
 from fed.testtime.hook import Hook, clip_prompt
 from fed.utils.errors import UserError
+from fed.utils.files import read_json, write_json
 from fed.utils.progress import progress
 from fed.utils.seeding import seeded_torch
-from fed.utils.storage import Tensors, read_json, write_json
+from fed.utils.tensor_files import Tensors
 
 CHECKPOINT = "checkpoint.safetensors"
 

@@ -12,9 +12,12 @@ from fed.runs import coop_checkpoints
 from fed.runs import folder as run_folder
 from fed.runs.initial_weights import Start, Use
 from fed.runs.method import CHECKPOINT, Method
+from fed.settings.keys import default_values
+from fed.settings.stages import differences
 from fed.settings.values import Values
 from fed.utils.errors import UserError
-from fed.utils.storage import read_json, read_tensors
+from fed.utils.files import read_json
+from fed.utils.tensor_files import read_tensors
 
 
 @dataclass
@@ -110,7 +113,7 @@ class Earlier:
         if record["methods"].get(method.name) != method.node or not (source / run_folder.RESULTS).is_file():
             raise UserError(f"{source} holds no finished {method.name}; name a run that does")
         there, here = (_of_model(settings, method.node) for settings in (record["settings"], self.settings))
-        if changes := run_folder.differences(there, here):
+        if changes := differences(there, here, default_values()):
             raise UserError(f"{source} holds another model ({changes}); use its backbone and its keys")
         shared = read_tensors(source / method.name / CHECKPOINT)[0]
         tensors = {name: shared[name] for name in method.trainer.state_dict() if name in shared}

@@ -16,7 +16,7 @@ from fed.clip.features import ImageFeatures
 from fed.clip.precision import slow_precision
 from fed.clip.weights import from_anywhere, openai_model
 from fed.data.dataset import DatasetBase
-from fed.data.loading import Loader, count_datasets, load_dataset, load_datasets
+from fed.data.loading import Loader, load_dataset, load_datasets
 from fed.evaluation.federation import Federation
 from fed.evaluation.protocols import check_protocol, make_federation, with_sites_as_clients
 from fed.evaluation.table import closing_lines, table
@@ -27,11 +27,12 @@ from fed.runs.reuse import Earlier
 from fed.runs.tensorboard import Tracker, tracking
 from fed.runs.unused_keys import unread
 from fed.settings.config import dassl_values
-from fed.settings.dassl_keys import notices
+from fed.settings.dassl_keys import dassl_notices as notices
+from fed.settings.dataset_names import count_datasets
 from fed.settings.values import changed, flatten
 from fed.utils.errors import UserError
+from fed.utils.files import cache_root, read_json, write_json
 from fed.utils.log import Log
-from fed.utils.storage import cache_root, read_json, write_json
 
 log = logging.getLogger(__name__)
 

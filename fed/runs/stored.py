@@ -12,9 +12,11 @@ from fed.federation.state import KeptState, State
 from fed.federation.trainer import Classes
 from fed.runs.folder import CONFIG, RECORD, RESULTS
 from fed.runs.method import CHECKPOINT
-from fed.settings.values import Values, read_yaml
+from fed.settings.values import Values
+from fed.settings.yaml_files import read_yaml
 from fed.utils.errors import UserError, unknown
-from fed.utils.storage import Tensors, read_json, read_tensors
+from fed.utils.files import read_json
+from fed.utils.tensor_files import Tensors, read_tensors
 from fed.utils.text import a_few, composed
 
 

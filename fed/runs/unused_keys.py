@@ -4,12 +4,12 @@ from collections.abc import Iterable, Sequence
 
 from yacs.config import CfgNode
 
-from fed.data.loading import FOLDER_DATASET, without_paths
 from fed.evaluation.protocols import CLIENTS_WITH_OWN_CLASSES
 from fed.runs.method import Method
-from fed.settings.keys import all_options, method_node
+from fed.settings.dataset_names import FOLDER_DATASET, without_paths
+from fed.settings.keys import all_options
 from fed.settings.registry import ADAPTER_REGISTRY
-from fed.settings.values import flatten
+from fed.settings.values import flatten, method_node
 
 _OF_OWN_DATA = "DATASET.LAYOUT", "DATASET.CLASS_NAMES", "DATASET.SKIP_UNREADABLE"
 

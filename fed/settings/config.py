@@ -2,27 +2,32 @@
 
 import math
 from ast import literal_eval
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from yacs.config import CfgNode
 
-from fed.data.loading import dataset_class, dataset_entries
 from fed.settings.dassl_keys import DASSL_OPTIONS, refuse_unhonoured
+from fed.settings.dataset_names import dataset_entries, registered_name
 from fed.settings.keys import PROTOCOL_VALUES, all_options, default_values
-from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
-from fed.settings.values import Values, changed, names, read_yaml, shipped
+from fed.settings.options import Option
+from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
+from fed.settings.values import Values, changed, names
+from fed.settings.yaml_files import read_yaml, shipped
 from fed.utils.errors import UserError, unknown
 
 DEFAULT_PRESET = "vit_b16"
-WRAPPER = "Federated"
+WRAPPER = "Federated"  # the trainer that runs one of Dassl's
 _TRANSFORMS = ("random_resized_crop", "random_flip", "normalize")
 
 
 def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collection[str] = ()) -> CfgNode:
-    """Later wins: the defaults, the protocol's values, the trainer's, its preset, the dataset's, what was `chosen`."""
+    """The config of a run, from the values that the user has `chosen` and the name or path of a preset.
+
+    Later wins: the defaults, the protocol's values, the trainer's, the preset, the dataset's, and the user's.
+    """
     options = all_options()
     refuse_unhonoured(dassl_values(chosen))
     chosen = {key: _typed(key, value, options) for key, value in chosen.items() if key not in DASSL_OPTIONS}
@@ -39,43 +44,30 @@ def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collecti
 
     defaults = default_values()
     of_method = merged(trainer.preset, read_yaml(preset_file) if preset_file else {})
-    of_data = merged(*(dataset_class(entry).preset for entry in datasets))
+    ours = [name for name in map(registered_name, datasets) if name in DATASET_REGISTRY.registered_names()]
+    of_data = merged(*(DATASET_REGISTRY.get(name).preset for name in ours))
     settled = defaults | of_method | of_data | chosen
     of_method |= merged(_for_backbone(preset_file, settled["MODEL.BACKBONE.NAME"]))
     beneath = defaults | PROTOCOL_VALUES.get(settled["PROTOCOL"], {}) | of_method | of_data
-    if "OPTIM.LR" in chosen:  # it then holds for every row, whatever rates a preset gives single trainers
-        beneath |= {key: defaults[key] for key in options if key.startswith("TRAINER.") and key.endswith(".LR")}
-    lengths = [key for key in chosen if key.endswith(".N_CTX")]  # which a preset's first words would overrule
-    beneath |= {key: defaults[key] for key in (one.replace("N_CTX", "CTX_INIT") for one in lengths) if key in defaults}
+    beneath |= {key: option.default for key, option in options.items() if option.yielding_key(key) in chosen}
     values = beneath | chosen
     values["DATASET.NAME"] = ",".join(datasets)
     values["DATASET.TARGETS"] = ",".join(dataset_entries(values["DATASET.TARGETS"], host_datasets))
-    for key, value in values.items():
-        options[key].check(key, value)
-    _check_compound_values(values)
+    _check(values, options)
     return changed(CfgNode(), values)
 
 
 def checked(chosen: Mapping[str, Any]) -> Values:
-    """A few keys by themselves, in their types."""
+    """These keys alone, converted to their types and checked. No preset or default is added."""
     options = all_options()
     values = {key: _typed(key, value, options) for key, value in chosen.items()}
-    for key, value in values.items():
-        options[key].check(key, value)
-    _check_compound_values(default_values() | values)
+    _check(default_values() | values, options)
     return values
 
 
 def dassl_values(chosen: Mapping[str, Any]) -> Values:
-    """Those of Dassl's keys among the chosen that are not ours too."""
+    """The chosen values whose keys belong to Dassl and not to us, in their types."""
     return {key: _typed(key, value, DASSL_OPTIONS) for key, value in chosen.items() if key in DASSL_OPTIONS}
-
-
-def pairs(words: Sequence[str]) -> Values:
-    """The trailing KEY VALUE pairs of a command line."""
-    if len(words) % 2:
-        raise UserError(f"overrides come in KEY VALUE pairs, but {' '.join(words)!r} is one word short")
-    return dict(zip(words[::2], words[1::2], strict=True))
 
 
 def presets(trainer: Any) -> dict[str, Path]:
@@ -117,7 +109,7 @@ def _typed(key: str, value: Any, options: Mapping[str, Any]) -> Any:
         parse = kind if kind in (int, float) else literal_eval
         with suppress(ValueError, SyntaxError, TypeError):
             value = parse(value.capitalize() if kind is bool else value)
-    if kind is tuple and isinstance(value, str):  # bare words
+    if kind is tuple and isinstance(value, str):  # a list of words without quotes
         value = names(value.strip("[]()"))
     if (kind, type(value)) in ((float, int), (tuple, list), (list, tuple)):
         value = kind(value)
@@ -135,7 +127,9 @@ def _check_wrapping(chosen: Mapping[str, Any]) -> None:
         raise UserError(f"FED.TRAINER names the trainer of Dassl's that --trainer {WRAPPER} runs; set both or neither")
 
 
-def _check_compound_values(values: Values) -> None:
+def _check(values: Values, options: Mapping[str, Option]) -> None:
+    for key, value in values.items():
+        options[key].check(key, value)
     for name in names(values["TTA.METHODS"]):
         ADAPTER_REGISTRY.require(name)
     for name in names(values["TRAINER.ROWS"]):

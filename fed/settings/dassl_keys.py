@@ -1,9 +1,7 @@
-"""Dassl's and CoOp's config keys that are not among ours. None of them is dropped without a word."""
+"""Dassl's and CoOp's config keys that are not among ours. Each is refused, or ignored with a warning."""
 
 from collections.abc import Mapping
 from typing import Any
-
-from open_clip.constants import OPENAI_DATASET_MEAN, OPENAI_DATASET_STD
 
 from fed.settings.options import Option
 from fed.settings.values import Values, flatten
@@ -50,12 +48,12 @@ _NOT_HONOURED = flatten(
 NO_BEARING = {"VERSION": 1, "VERBOSE": True, "TRAIN.PRINT_FREQ": 10, "DATALOADER.TEST.BATCH_SIZE": 32}
 _PRECISIONS = {f"TRAINER.{node}.PREC": "fp16" for node in ("COOP", "COCOOP", "MAPLE")}
 
-# Dassl's default, and what CoOp's YAML files say. Both stand for the backbone's own.
+# Dassl's default, and the value in CoOp's YAML files. Either is taken to mean the backbone's own preprocessing.
 _PREPROCESSING: dict[str, tuple[Any, Any]] = {
     "INPUT.SIZE": ((224, 224), (224, 224)),
     "INPUT.INTERPOLATION": ("bilinear", "bicubic"),
-    "INPUT.PIXEL_MEAN": ((0.485, 0.456, 0.406), OPENAI_DATASET_MEAN),
-    "INPUT.PIXEL_STD": ((0.229, 0.224, 0.225), OPENAI_DATASET_STD),
+    "INPUT.PIXEL_MEAN": ((0.485, 0.456, 0.406), (0.48145466, 0.4578275, 0.40821073)),
+    "INPUT.PIXEL_STD": ((0.229, 0.224, 0.225), (0.26862954, 0.26130258, 0.27577711)),
 }
 
 DASSL_OPTIONS = {
@@ -74,8 +72,11 @@ def refuse_unhonoured(given: Values) -> None:
             raise UserError(f"fedprompt does not honour {key} {value!r}; set it to fp32, and use MODEL.PRECISION")
 
 
-def notices(given: Values, size: tuple[int, int], preprocessing: Mapping[str, Any]) -> list[str]:
-    """On the keys that are accepted and not used. Preprocessing that the backbone cannot follow is refused."""
+def dassl_notices(given: Values, size: tuple[int, int], preprocessing: Mapping[str, Any]) -> list[str]:
+    """Warnings for the given keys that are accepted and ignored.
+
+    `size` and `preprocessing` are the backbone's. A request for other preprocessing is refused.
+    """
     own = size, preprocessing["interpolation"], tuple(preprocessing["mean"]), tuple(preprocessing["std"])
     overruled = []
     for (key, usual), of_backbone in zip(_PREPROCESSING.items(), own, strict=True):

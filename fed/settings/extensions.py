@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from fed.utils.errors import UserError
-from fed.utils.seeding import digest
+from fed.utils.hashing import digest
 
 IMPORTED: list[str] = []  # by --import, for the processes that a benchmark starts
 

@@ -1,80 +1,218 @@
-"""Every config key, with its default. docs/configuration.md says what each means."""
+"""The engine's config keys. The tables in docs/configuration.md are made from these, and their links start there."""
 
-from fed.clip.precision import PRECISIONS
-from fed.data.dataset import DatasetBase
-from fed.data.partitions import PARTITIONS
-from fed.federation.trainer import Trainer
-from fed.settings.options import Option
+from collections.abc import Callable
+from functools import partial
+
+from fed.settings.options import Option, Stage
 from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
 from fed.settings.values import Values
-from fed.testtime.adapter import Adapter
-from fed.utils.errors import UserError
 from fed.utils.limits import MOST_CLIENTS
 
-_ENGINE = {
-    "OUTPUT_DIR": Option("./output"),
-    "RESUME": Option(""),
-    "SEED": Option(-1),
-    "USE_CUDA": Option(True),
-    "PROTOCOL": Option("official", choices=("official", "BRFL", "base2new", "coop_base2new", "cross_dataset")),
-    "DATASET.NAME": Option(""),
-    "DATASET.TARGETS": Option(""),
-    "DATASET.ROOT": Option(""),
-    "DATASET.NUM_SHOTS": Option(-1, at_least=0),
-    "DATASET.SUBSAMPLE_CLASSES": Option("all", choices=("all", "base", "new")),
-    "DATASET.TEMPLATE": Option(""),
-    "DATASET.LAYOUT": Option("", choices=("", "classes", "sites")),
-    "DATASET.CLASS_NAMES": Option(""),
-    "DATASET.SKIP_UNREADABLE": Option(False),
-    "DATALOADER.NUM_WORKERS": Option(4, at_least=0),
-    "DATALOADER.CHUNK": Option(0, at_least=0),
-    "DATALOADER.MEMORY_GB": Option(0.0, at_least=0),
-    "DATALOADER.PATCH_CACHE_GB": Option(-1.0, at_least=0),
-    "DATALOADER.TRAIN_X.BATCH_SIZE": Option(32, at_least=1),
-    "DATALOADER.TRAIN_X.DROP_LAST": Option(True),
-    "INPUT.TRANSFORMS": Option(()),
-    "INPUT.RRCROP_SCALE": Option((0.08, 1.0)),
-    "MODEL.BACKBONE.NAME": Option(""),
-    "MODEL.INIT_WEIGHTS": Option(""),
-    "MODEL.PRECISION": Option("fp32", choices=tuple(PRECISIONS)),
-    "OPTIM.NAME": Option("sgd", choices=("sgd", "adam", "adamw")),
-    "OPTIM.LR": Option(0.002, at_least=0),
-    "OPTIM.MOMENTUM": Option(0.9, at_least=0),
-    "OPTIM.WEIGHT_DECAY": Option(5e-4, at_least=0),
-    "OPTIM.MAX_EPOCH": Option(200, at_least=1),
-    "OPTIM.LR_SCHEDULER": Option("cosine", choices=("cosine", "constant", "single_step")),
-    "OPTIM.WARMUP_EPOCH": Option(-1, at_least=0),
-    "OPTIM.WARMUP_TYPE": Option("constant", choices=("constant", "linear")),
-    "OPTIM.WARMUP_CONS_LR": Option(1e-5, at_least=0),
-    "TRAINER.NAME": Option(""),
-    "TRAINER.ROWS": Option(""),
-    "FED.MODE": Option("", choices=("", "centralised", "local", "federated")),
-    "FED.TRAINER": Option(""),
-    "FED.NUM_CLIENTS": Option(20, at_least=1, at_most=MOST_CLIENTS),
-    "FED.CLASSES_PER_CLIENT": Option(20, at_least=2),
-    "FED.PARTITION": Option("", choices=("", *PARTITIONS)),
-    "FED.CLIENTS_PER_DOMAIN": Option(1, at_least=1),
-    "FED.ALPHA": Option(0.01, above=0),
-    "FED.ROUNDS": Option(100, at_least=1),
-    "FED.LOCAL_EPOCHS": Option(1, at_least=1),
-    "FED.FRACTION": Option(1.0, above=0, at_most=1),
-    "FED.WEIGHTS": Option("size", choices=("size", "equal")),
-    "FED.PROX_MU": Option(0.0, at_least=0),
-    "FED.DP_CLIP": Option(0.0, at_least=0),
-    "FED.DP_NOISE": Option(0.0, at_least=0),
-    "FED.DP_DELTA": Option(1e-5, above=0, at_most=0.5),
-    "FED.VALIDATE_EVERY": Option(0, at_least=0),
-    "FED.FINETUNE_EPOCHS": Option(0, at_least=0),
-    "FED.FINETUNE_LR": Option(-1.0, at_least=0),
-    "FED.CHECKPOINT_SECONDS": Option(60.0, at_least=0),
-    "FED.CLIENT_MEMORY_GB": Option(4.0, at_least=0),
-    "BRFL.SEVERITY": Option(5, at_least=1, at_most=5),
-    "BRFL.PARAMETER_SET": Option(0, choices=(0, 32, 224)),
-    "BRFL.STREAMS": Option("paper", choices=("paper", "mixtures")),
-    "TTA.METHODS": Option(""),
-    "TTA.VIEWS": Option(64, at_least=1),
-    "TTA.STREAM_LENGTH": Option(0, at_least=0),
-    "TEST.SPLIT": Option("test", choices=("test", "val")),
+# Kinds of key that several have in common.
+_machine = partial(Option, may_change=True, per_machine=True)
+_own_data = partial(Option, stage=Stage.READING, per_machine=True)
+_dealing = partial(Option, stage=Stage.DEALING)
+_optimiser = partial(Option, in_export=True)
+_adapting = partial(Option, stage=Stage.ADAPTING, in_export=True, for_predict=True)
+_scoring = partial(Option, stage=Stage.SCORING)
+
+# The order is that of a run's config.yaml.
+ENGINE_OPTIONS = {
+    "OUTPUT_DIR": _machine(
+        "./output",
+        help="the run folder; may hold `{dataset}`, `{trainer}`, `{settings}` (a hash that seeds share) and `{seed}`",
+    ),
+    "RESUME": Option(
+        "",
+        may_change=True,
+        simulation_only=True,
+        help="another folder, whose training this run carries on. If it holds no checkpoint, there is a notice",
+    ),
+    "SEED": Option(-1, in_export=True, for_predict=True, help="fixes everything; if negative, one is drawn and stored"),
+    "USE_CUDA": _machine(True, for_predict=True, help="use a GPU if there is one"),
+    "PROTOCOL": _dealing(
+        "official",
+        choices=("official", "BRFL", "base2new", "coop_base2new", "cross_dataset"),
+        simulation_only=True,
+        help="how clients and test sets are made; see [Protocols](protocols.md)",
+    ),
+    "DATASET.NAME": Option(
+        "", help="a registered name, config stem, image folder or CSV; under base2new a list, or `all`"
+    ),
+    "DATASET.TARGETS": _scoring("", simulation_only=True, help="under cross_dataset, the list of datasets to test on"),
+    "DATASET.ROOT": _machine("", help="the data folder; by default `$DATA`"),
+    "DATASET.NUM_SHOTS": Option(-1, at_least=0, simulation_only=True, help="training images for each class; -1 is all"),
+    "DATASET.SUBSAMPLE_CLASSES": Option(
+        "all",
+        choices=("all", "base", "new"),
+        simulation_only=True,
+        help="base is the first half of the classes, and new the second",
+    ),
+    "DATASET.TEMPLATE": Option(
+        "", for_predict=True, help="the hand-written prompt, with `{}` for the class name; by default the dataset's"
+    ),
+    "DATASET.LAYOUT": _own_data(
+        "",
+        choices=("", "classes", "sites"),
+        help="what the first level of [your own folder](datasets.md#your-own-data) holds, where that is unclear",
+    ),
+    "DATASET.CLASS_NAMES": _own_data(
+        "", names_content=True, help="a [table](datasets.md#class-names) from your labels to the words that CLIP reads"
+    ),
+    "DATASET.SKIP_UNREADABLE": _own_data(
+        False, may_change=True, help="list your unreadable images and go on without them"
+    ),
+    "DATALOADER.NUM_WORKERS": _machine(
+        4, at_least=0, for_predict=True, help="threads that decode images; with a GPU, also processes that corrupt them"
+    ),
+    "DATALOADER.CHUNK": _machine(
+        0,
+        at_least=0,
+        for_predict=True,
+        help="images in one forward and backward pass, and the most clients that step together; 0 goes by the memory "
+        "budget. The step stays the same",
+    ),
+    "DATALOADER.MEMORY_GB": _machine(
+        0.0,
+        at_least=0,
+        for_predict=True,
+        help="the [memory budget](design.md#memory) for one pass, without the weights; 0 is 2 GB on a CPU, and half "
+        "of a GPU",
+    ),
+    "DATALOADER.PATCH_CACHE_GB": _machine(
+        -1.0,
+        at_least=0,
+        help="the most that a run may add to the [cache of patch tokens](runs.md#the-feature-cache); -1 is whatever fits",
+    ),
+    "DATALOADER.TRAIN_X.BATCH_SIZE": _optimiser(32, at_least=1, help="images in a step"),
+    "DATALOADER.TRAIN_X.DROP_LAST": _optimiser(True, help="drop a partial batch, unless it is the only one"),
+    "INPUT.TRANSFORMS": Option(
+        (),
+        help="`random_resized_crop` and `random_flip` augment training, and bypass the cache. `normalize` is accepted, "
+        "and always done",
+    ),
+    "INPUT.RRCROP_SCALE": Option((0.08, 1.0), help="the least and the greatest share of the area that a crop keeps"),
+    "MODEL.BACKBONE.NAME": Option(
+        "", per_machine=True, names_content=True, help="[CLIP's weights](backbones.md); by default OpenAI's ViT-B/16"
+    ),
+    "MODEL.INIT_WEIGHTS": Option(
+        "",
+        simulation_only=True,
+        names_content=True,
+        help="a run folder or [CoOp checkpoint](coop.md#checkpoints), whose weights the named trainer starts from",
+    ),
+    "MODEL.PRECISION": Option(
+        "fp32",
+        choices=("fp32", "bf16", "fp16"),
+        in_export=True,
+        for_predict=True,
+        help="the [precision](performance.md#half-precision) of the towers' matrix products. Prompts and optimiser "
+        "state stay fp32",
+    ),
+    "OPTIM.NAME": _optimiser(
+        "sgd", choices=("sgd", "adam", "adamw"), help="the optimiser. Each client keeps its own state between rounds"
+    ),
+    "OPTIM.LR": _optimiser(0.002, at_least=0, help="the learning rate"),
+    "OPTIM.MOMENTUM": _optimiser(0.9, at_least=0, help="SGD's momentum"),
+    "OPTIM.WEIGHT_DECAY": _optimiser(5e-4, at_least=0, help="weight decay, on all that is learned"),
+    "OPTIM.MAX_EPOCH": _optimiser(200, at_least=1, help="epochs of centralised training"),
+    "OPTIM.LR_SCHEDULER": _optimiser(
+        "cosine",
+        choices=("cosine", "constant", "single_step"),
+        help="it steps by round, whichever clients take part. single_step is Dassl's name for constant",
+    ),
+    "OPTIM.WARMUP_EPOCH": _optimiser(-1, at_least=0, help="epochs or rounds of Dassl's warm-up; -1 is none"),
+    "OPTIM.WARMUP_TYPE": _optimiser("constant", choices=("constant", "linear"), help="the shape of the warm-up"),
+    "OPTIM.WARMUP_CONS_LR": _optimiser(1e-5, at_least=0, help="the learning rate of a constant warm-up"),
+    "TRAINER.NAME": Option(
+        "", stage=Stage.ROWS, help="the trainer whose preset applies, and which fine-tuning and adapters follow"
+    ),
+    "TRAINER.ROWS": Option(
+        "",
+        stage=Stage.ROWS,
+        help="the trainers in the table, in order; by default the named one. All train on the same clients",
+    ),
+    "FED.MODE": Option(
+        "",
+        choices=("", "centralised", "local", "federated"),
+        help="for every row, in place of the trainer's own mode. Under local each client trains alone, and under "
+        "centralised one holder has all clients' images",
+    ),
+    "FED.TRAINER": Option(
+        "", help="with `--trainer Federated`, [the Dassl trainer to federate](coop.md#your-trainer-in-our-federation)"
+    ),
+    "FED.NUM_CLIENTS": _dealing(20, at_least=1, at_most=MOST_CLIENTS, help="clients under official and BRFL"),
+    "FED.CLASSES_PER_CLIENT": _dealing(20, at_least=2, help="a client's classes under base2new and cross_dataset"),
+    "FED.PARTITION": _dealing(
+        "",
+        choices=("", "iid", "dirichlet", "pathological", "domain"),
+        help="[how images are dealt](protocols.md#official); by default iid, or domain for data with sites. BRFL takes "
+        "dirichlet or domain",
+    ),
+    "FED.CLIENTS_PER_DOMAIN": _dealing(
+        1, at_least=1, simulation_only=True, help="clients for each domain, under that partition"
+    ),
+    "FED.ALPHA": _dealing(0.01, above=0, help="the Dirichlet concentration; lower is more skewed"),
+    "FED.ROUNDS": Option(100, at_least=1, help="rounds of training. The last round's model is the one scored"),
+    "FED.LOCAL_EPOCHS": Option(1, at_least=1, help="a client's epochs in each round"),
+    "FED.FRACTION": Option(1.0, above=0, at_most=1, help="the share of clients drawn each round"),
+    "FED.WEIGHTS": Option(
+        "size",
+        choices=("size", "equal"),
+        in_export=True,
+        help="whether the server weighs each upload by its client's number of training images",
+    ),
+    "FED.PROX_MU": Option(
+        0.0,
+        at_least=0,
+        help="FedProx: each round's loss gains μ/2 times the squared distance of the shared tensors from those received",
+    ),
+    "FED.DP_CLIP": Option(
+        0.0,
+        at_least=0,
+        help="the norm to which each client's update is [clipped](several-machines.md#noise); 0 is none",
+    ),
+    "FED.DP_NOISE": Option(
+        0.0, at_least=0, help="the deviation of the noise for differential privacy, as a multiple of `FED.DP_CLIP`"
+    ),
+    "FED.DP_DELTA": Option(1e-5, above=0, at_most=0.5, help="the δ at which ε is reported"),
+    "FED.VALIDATE_EVERY": Option(
+        0,
+        at_least=0,
+        may_change=True,
+        help="rounds between scorings of the clients' validation images, for the report and TensorBoard; 0 is never",
+    ),
+    "FED.FINETUNE_EPOCHS": Option(
+        0,
+        at_least=0,
+        stage=Stage.FINE_TUNING,
+        help="epochs in which each client tunes its own copy after the last round; adds a `+FT` row",
+    ),
+    "FED.FINETUNE_LR": Option(
+        -1.0, at_least=0, stage=Stage.FINE_TUNING, help="the constant rate of fine-tuning; -1 is the training rate"
+    ),
+    "FED.CHECKPOINT_SECONDS": Option(60.0, at_least=0, may_change=True, help="the shortest time between checkpoints"),
+    "FED.CLIENT_MEMORY_GB": _machine(
+        4.0, at_least=0, help="memory for idle clients' state; the state of those who do not fit waits on disk"
+    ),
+    "BRFL.SEVERITY": _scoring(5, at_least=1, at_most=5, help="the severity of the corruptions, from 1 to 5"),
+    "BRFL.PARAMETER_SET": _scoring(
+        0,
+        choices=(0, 32, 224),
+        help="32 is CIFAR-10-C's corruptions and 224 ImageNet-C's; 0 takes 32 where the shorter side is at most 64 px",
+    ),
+    "BRFL.STREAMS": _scoring(
+        "paper", choices=("paper", "mixtures"), help="the paper's test streams, or [mixtures](protocols.md#mixtures)"
+    ),
+    "TTA.METHODS": Option("", stage=Stage.ROWS, in_export=True, help="adapters, each a row of the table"),
+    "TTA.VIEWS": _adapting(64, at_least=1, help="views of a test image, itself included"),
+    "TTA.STREAM_LENGTH": _adapting(
+        0,
+        at_least=0,
+        help="cut each stream into pieces this long, on each of which an adapter starts afresh; 0 is uncut. Readings "
+        "are the pieces' mean",
+    ),
+    "TEST.SPLIT": _scoring("test", choices=("test", "val"), help="the images that are scored. Choose settings on val"),
 }
 
 # Where a protocol's published setting differs from the defaults.
@@ -84,30 +222,12 @@ PROTOCOL_VALUES: dict[str, Values] = {
     "cross_dataset": {"DATASET.NUM_SHOTS": 8, "FED.CLASSES_PER_CLIENT": 5, "FED.FRACTION": 0.1},
 }
 
-# Keys that say where and how to run, and leave the results as they are, bar rounding.
-OPERATIONAL = (
-    "OUTPUT_DIR",
-    "RESUME",
-    "USE_CUDA",
-    "DATASET.ROOT",
-    "DATASET.SKIP_UNREADABLE",
-    "DATALOADER.NUM_WORKERS",
-    "DATALOADER.CHUNK",
-    "DATALOADER.MEMORY_GB",
-    "DATALOADER.PATCH_CACHE_GB",
-    "FED.VALIDATE_EVERY",
-    "FED.CHECKPOINT_SECONDS",
-    "FED.CLIENT_MEMORY_GB",
-)
-
 
 def all_options() -> dict[str, Option]:
-    options = dict(_ENGINE)
-    for registry, base in ((TRAINER_REGISTRY, Trainer), (ADAPTER_REGISTRY, Adapter), (DATASET_REGISTRY, DatasetBase)):
-        for name in registry.registered_names():
-            if not issubclass(kind := registry.get(name), base):
-                raise UserError(f"{name} is in fedprompt's registry, so it must extend fed.{base.__name__}")
-            options |= kind.declared_options()
+    """The engine's options, and those of every registered trainer, adapter and dataset."""
+    options = dict(ENGINE_OPTIONS)
+    for registry in (TRAINER_REGISTRY, ADAPTER_REGISTRY, DATASET_REGISTRY):
+        options |= registry.declared_options()
     return options
 
 
@@ -115,7 +235,6 @@ def default_values() -> Values:
     return {key: option.default for key, option in all_options().items()}
 
 
-def method_node(key: str) -> str:
-    """TRAINER.COOP for TRAINER.COOP.N_CTX; nothing for a key of the engine's."""
-    section, *rest = key.split(".")
-    return f"{section}.{rest[0]}" if section in ("TRAINER", "TTA") and len(rest) > 1 else ""
+def engine_keys(condition: Callable[[Option], object]) -> list[str]:
+    """The engine's keys whose options meet the condition."""
+    return [key for key, option in ENGINE_OPTIONS.items() if condition(option)]

@@ -1,23 +1,58 @@
-"""Config keys that a trainer or an adapter declares beside itself."""
+"""A config key's declaration, and how a trainer, an adapter or a dataset declares its own."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from enum import Enum
 from typing import Any, ClassVar
 
 from fed.utils.errors import UserError, unknown
 
 
+class Stage(Enum):
+    """The part of a run that reads a key. Runs that agree up to a stage can share its work."""
+
+    ROWS = "choosing the table's rows"
+    READING = "reading a user's own folder or table"
+    DEALING = "dealing the images to clients"
+    TRAINING = "training"
+    FINE_TUNING = "fine-tuning"
+    ADAPTING = "adapting"
+    SCORING = "scoring"
+
+
 @dataclass(frozen=True)
 class Option:
-    """A default, whose type every value must have, and the values that are allowed."""
+    """One config key. Every value must have the type of the default.
+
+    Args:
+        default: its value unless one is set. This one value may lie outside the bounds, as a marker such as -1.
+        choices: the only values allowed.
+        at_least, above, at_most: bounds on a number.
+        help: what it means, in one Markdown table cell.
+        yields_to: another key, by its full name or as a sibling. If the user sets that one, a preset's value for this
+            one is dropped, since it would overrule the user's.
+
+    The remaining fields describe the engine's own keys.
+    """
 
     default: Any
     choices: tuple[Any, ...] = ()
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
+    _: KW_ONLY
+    help: str = ""
+    yields_to: str = ""
+    stage: Stage = Stage.TRAINING
+    may_change: bool = False  # on resuming, since it moves no result except by rounding
+    per_machine: bool = False  # across machines, each site sets its own
+    simulation_only: bool = False  # it needs all the data, or an earlier run, in one place
+    names_content: bool = False  # it names a file, which a run knows by its content, so the file may move
+    in_export: bool = False  # scoring or an adapter reads it, so an exported model keeps it
+    for_predict: bool = False  # a prediction may set it
 
     def check(self, key: str, value: Any) -> None:
-        if value == self.default:  # which may be a marker outside the range, such as -1
+        """Raise UserError unless the value is among the choices and within the bounds."""
+        if value == self.default:
             return
         if self.choices and value not in self.choices:
             raise unknown(f"{key} value", str(value), (str(choice) for choice in self.choices if choice != ""))
@@ -29,28 +64,36 @@ class Option:
             if bound is not None and not holds(bound):
                 raise UserError(f"{key} is {value}; it must be {words} {bound}")
 
+    def yielding_key(self, key: str) -> str:
+        """The full name of `yields_to`, where this option is declared as `key`."""
+        is_sibling = self.yields_to and "." not in self.yields_to
+        return f"{key.rpartition('.')[0]}.{self.yields_to}" if is_sibling else self.yields_to
+
 
 class HasOptions:
-    """`defaults` become config keys under the name of the class that declares them, as in TRAINER.COOP.N_CTX.
+    """A class whose `defaults` become config keys under its name, as in TRAINER.FEDOTP.EPS.
 
-    A subclass that declares `defaults` gets a node of its own, with the inherited keys in it too.
+    Each entry of `defaults` is an `Option` or a plain value. A subclass that declares `defaults` gets a node of its
+    own, which also holds the inherited keys.
     """
 
     defaults: ClassVar[dict[str, Any]] = {}
-    config_section: ClassVar[str]
-    common_options: ClassVar[dict[str, Option]] = {}
+    config_section: ClassVar[str]  # TRAINER, TTA or DATASET
+    common_options: ClassVar[dict[str, Option]] = {}  # the keys that every node of the section has
 
     @classmethod
     def config_node(cls) -> str:
+        """The prefix of its keys, such as TRAINER.FEDOTP."""
         owner = next(base for base in cls.__mro__ if "defaults" in vars(base))
         return f"{cls.config_section}.{(cls if owner is HasOptions else owner).__name__.upper()}"
 
     @classmethod
     def declared_options(cls) -> dict[str, Option]:
-        declared: dict[str, Any] = dict(cls.common_options)
+        """Its options by full key. One that a subclass declares again keeps the help and `yields_to` that it had."""
+        options = dict(cls.common_options)
         for base in reversed(cls.__mro__):
-            declared |= vars(base).get("defaults", {})
-        return {
-            f"{cls.config_node()}.{key}": value if isinstance(value, Option) else Option(value)
-            for key, value in declared.items()
-        }
+            for key, declared in vars(base).get("defaults", {}).items():
+                new = declared if isinstance(declared, Option) else Option(declared)
+                old = options.get(key, new)
+                options[key] = replace(new, help=new.help or old.help, yields_to=new.yields_to or old.yields_to)
+        return {f"{cls.config_node()}.{key}": option for key, option in options.items()}

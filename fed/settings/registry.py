@@ -7,16 +7,23 @@ from functools import cache
 from typing import Any
 
 from fed.settings.extensions import import_entry_points
-from fed.utils.errors import unknown
+from fed.settings.options import Option
+from fed.utils.errors import UserError, unknown
 
 
 class Registry:
-    """Has the interface of Dassl's: classes are keyed by their own names."""
+    """Classes by their own names, with the interface of Dassl's registries.
 
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
+    Args:
+        kind: what the classes are, for messages.
+        base: the name of the class that they must extend.
+        section: where their config keys go.
+    """
+
+    def __init__(self, kind: str, base: str, section: str) -> None:
+        self._kind, self._base, self._section = kind, base, section
         self._classes: dict[str, Any] = {}
-        self.listeners: list[Callable[[], None]] = []  # told of each class that a user registers
+        self.listeners: list[Callable[[], None]] = []  # called whenever a user registers a class
 
     def register(self, obj: Any = None, force: bool = False) -> Any:
         """Use as `@REGISTRY.register()` above a class, or call with the class."""
@@ -33,25 +40,36 @@ class Registry:
         return obj
 
     def get(self, name: str) -> Any:
+        """The class with this name. Raises KeyError if there is none."""
         if name not in self.registered_names():
             raise KeyError(str(unknown(self._kind, name, self._classes)))
         return self._classes[name]
 
     def registered_names(self) -> list[str]:
+        """In alphabetical order: ours, those of installed packages, and those registered so far."""
         _import_ours()
         import_entry_points()
         return sorted(self._classes)
 
     def require(self, name: str) -> Any:
-        """`get`, for a name that the user typed."""
+        """Like `get`, but raises UserError, for a name that the user typed."""
         if name not in self.registered_names():
             raise unknown(self._kind, name, self._classes)
         return self._classes[name]
 
+    def declared_options(self) -> dict[str, Option]:
+        """The config keys of all its classes."""
+        options: dict[str, Option] = {}
+        for name in self.registered_names():
+            if getattr(self._classes[name], "config_section", "") != self._section:
+                raise UserError(f"{name} is in fedprompt's registry, so it must extend fed.{self._base}")
+            options |= self._classes[name].declared_options()
+        return options
 
-TRAINER_REGISTRY = Registry("trainer")
-DATASET_REGISTRY = Registry("dataset")
-ADAPTER_REGISTRY = Registry("adapter")
+
+TRAINER_REGISTRY = Registry("trainer", "Trainer", "TRAINER")
+DATASET_REGISTRY = Registry("dataset", "DatasetBase", "DATASET")
+ADAPTER_REGISTRY = Registry("adapter", "Adapter", "TTA")
 
 _OUR_PACKAGES = ("fed.trainers", "fed.trainers.adapters", "fed.datasets")
 
@@ -64,5 +82,5 @@ def _is_ours(registered: Any) -> bool:
 def _import_ours() -> None:
     for package in _OUR_PACKAGES:
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-            if not module.name.startswith("_"):
+            if not module.ispkg:
                 importlib.import_module(f"{package}.{module.name}")

@@ -1,27 +1,67 @@
-"""Which settings each stage reads. Runs that agree on them can share the stage, and rows can be averaged."""
+"""Which settings each stage depends on. Runs that agree on them can share the stage, and rows can be averaged.
 
-from fed.settings.keys import method_node
-from fed.settings.values import Values
+A run's settings are its config values, and hashes of the inputs that it knows by their content.
+"""
 
-_FINE_TUNING = "FED.FINETUNE_"
-_SCORING = ("BRFL.", "TEST.", "DATASET.TARGETS", "test images")
-_WHICH_ROWS = ("TRAINER.NAME", "TRAINER.ROWS")
+from collections.abc import Collection
+
+from fed.settings.keys import ENGINE_OPTIONS
+from fed.settings.options import Stage
+from fed.settings.values import Values, method_node
+
+TRAINING_IMAGES, TEST_IMAGES, BACKBONE, LOADED_WEIGHTS = "images", "test images", "backbone", "loaded weights"
+HASHES = TRAINING_IMAGES, TEST_IMAGES, BACKBONE, LOADED_WEIGHTS
+VARY_BY_SEED = "SEED", TRAINING_IMAGES, TEST_IMAGES, LOADED_WEIGHTS
+
+_UP_TO_TRAINING = Stage.READING, Stage.DEALING, Stage.TRAINING
+
+
+def stage_of(setting: str) -> Stage:
+    """It needs no registry, so it also serves for the stored settings of a method that is not imported."""
+    if setting in ENGINE_OPTIONS:
+        return ENGINE_OPTIONS[setting].stage
+    if setting == TEST_IMAGES:
+        return Stage.SCORING
+    return Stage.ADAPTING if method_node(setting).startswith("TTA.") else Stage.TRAINING
 
 
 def of_training(settings: Values, trainer: str) -> Values:
-    """`trainer` is its config node."""
-    later = (_FINE_TUNING, "TTA.", *_SCORING, *_WHICH_ROWS)
-    return {
-        key: value for key, value in settings.items() if not key.startswith(later) and method_node(key) in ("", trainer)
-    }
+    """The settings that training depends on. `trainer` is a config node."""
+    return _read_by(settings, _UP_TO_TRAINING, [trainer])
 
 
 def of_fine_tuning(settings: Values) -> Values:
-    return {key: value for key, value in settings.items() if key.startswith(_FINE_TUNING)}
+    """The settings that fine-tuning adds to those of training."""
+    return _read_by(settings, [Stage.FINE_TUNING])
 
 
 def of_row(settings: Values, trainer: str, personalised: bool, adapter: str) -> Values:
-    """`trainer` and `adapter` are config nodes."""
-    of_adapting = [f"{adapter}.", "TTA.VIEWS", "TTA.STREAM_LENGTH"] if adapter else []
-    read = (*_SCORING, *([_FINE_TUNING] if personalised else []), *of_adapting)
-    return of_training(settings, trainer) | {key: value for key, value in settings.items() if key.startswith(read)}
+    """The settings that one row of the table depends on. `trainer` and `adapter` are config nodes."""
+    stages = [*_UP_TO_TRAINING, Stage.SCORING]
+    stages += [Stage.FINE_TUNING] if personalised else []
+    stages += [Stage.ADAPTING] if adapter else []
+    return _read_by(settings, stages, [trainer, adapter])
+
+
+def differences(there: Values, here: Values, defaults: Values) -> str:
+    """How two runs' settings differ, for a message; empty if they do not. A key that one lacks is at its default.
+
+    A changed key may well change which images are used, so the hashes are mentioned only if no key differs.
+    """
+    keys, hashes = [], []
+    for key in sorted(there | here):
+        old, new = there.get(key, defaults.get(key)), here.get(key, defaults.get(key))
+        if old == new:
+            continue
+        if key in HASHES:
+            hashes.append(f"not the same {key}")
+        else:
+            old, new = ("not set" if value is None else repr(value) for value in (old, new))
+            keys.append(f"{key} is {old} there and {new} here")
+    return ", ".join(keys or hashes)
+
+
+def _read_by(settings: Values, stages: Collection[Stage], nodes: Collection[str] = ()) -> Values:
+    return {
+        key: value for key, value in settings.items() if stage_of(key) in stages and method_node(key) in ("", *nodes)
+    }

@@ -1,30 +1,29 @@
-"""Config values as flat dotted keys, as yacs trees and as YAML files."""
+"""Config values in two forms: a flat dict with dotted keys, and a yacs tree."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from functools import reduce
-from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
-import yaml
 from yacs.config import CfgNode
 
 from fed.utils.errors import UserError
-from fed.utils.text import read_text
 
 Values = dict[str, Any]  # by dotted key
 
 
 def names(listed: str) -> list[str]:
-    """List-valued keys are comma-separated text, which every yacs takes on a command line."""
+    """The items of a comma list, each once. Keys hold lists as text, which any yacs accepts on a command line."""
     return list(dict.fromkeys(name.strip() for name in listed.split(",") if name.strip()))
 
 
 def spelt(values: Values) -> str:
+    """As KEY VALUE pairs, for a message."""
     return ", ".join(f"{key} {value}" for key, value in values.items()) or "nothing changed"
 
 
 def node(cfg: CfgNode, dotted: str) -> CfgNode:
+    """The subtree with this name, such as TRAINER.COOP, or an empty one."""
     return reduce(lambda parent, name: parent.get(name, CfgNode()), dotted.split("."), cfg)
 
 
@@ -44,43 +43,26 @@ def nest(values: Mapping[str, Any]) -> CfgNode:
     return cfg
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        """PyYAML would keep the last of two equal keys, and drop the first without a word."""
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is there twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-class _TextLoader(_Loader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}
-
-
-def load_yaml(path: Path, as_text: bool = False) -> Any:
-    """With `as_text`, a bare `no` or `007` stays as it is written."""
-    try:
-        return yaml.load(read_text(path, "the config file"), _TextLoader if as_text else _Loader) or {}
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML; mend it at: {' '.join(str(error).split())}") from error
-
-
-def read_yaml(path: Path) -> Values:
-    if not isinstance(tree := load_yaml(path), dict):
-        raise UserError(f"{path} holds no config keys; write it as `KEY: value` lines")
-    tree.pop("format", None)  # of a run's own config.yaml
-    return {key: value for key, value in flatten(tree).items() if value is not None}
-
-
-def shipped(*folder: str) -> dict[str, Path]:
-    """The installed YAML files in a folder under configs/, by stem."""
-    return {path.stem: path for path in sorted(Path(str(files("fed.configs")), *folder).glob("*.yaml"))}
-
-
 def changed(cfg: CfgNode, values: Values) -> CfgNode:
     """A frozen copy with these values."""
     copy = nest(flatten(cfg) | values)
     copy.freeze()
     return copy
+
+
+def pairs(words: Sequence[str]) -> Values:
+    """The KEY VALUE pairs of a command line."""
+    if len(words) % 2:
+        raise UserError(f"overrides come in KEY VALUE pairs, but {' '.join(words)!r} is one word short")
+    return dict(zip(words[::2], words[1::2], strict=True))
+
+
+def as_stored(values: Values) -> Values:
+    """The values as they would be read back from JSON, with lists for tuples."""
+    return json.loads(json.dumps(values))
+
+
+def method_node(key: str) -> str:
+    """The node of the method that owns a key: TRAINER.COOP for TRAINER.COOP.LR. Empty for a key of the engine's."""
+    section, *rest = key.split(".")
+    return f"{section}.{rest[0]}" if section in ("TRAINER", "TTA") and len(rest) > 1 else ""

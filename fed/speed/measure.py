@@ -16,7 +16,7 @@ from fed.clip.backbone import Backbone
 from fed.clip.blocks import FrozenLinear
 from fed.clip.precision import PRECISIONS
 from fed.utils.progress import progress
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 Figures = dict[str, Any]
 Way = Callable[[], Tensors]  # an output whose name starts with "relative" is compared as a share of its largest value

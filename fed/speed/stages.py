@@ -34,7 +34,7 @@ from fed.testtime.adapter import Deployed, Stream
 from fed.testtime.hook import Hook
 from fed.utils.errors import UserError
 from fed.utils.seeding import seeded_torch
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 _CLIENTS, _BATCH = 4, Optimisation().batch_size
 _STEP_CLASSES, _STEP_IMAGES = 20, 8

@@ -31,7 +31,7 @@ from fed.settings.registry import TRAINER_REGISTRY
 from fed.settings.values import nest, node
 from fed.utils.errors import UserError
 from fed.utils.seeding import generator, seeded_torch
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 # The workload: the hundred class names of CIFAR-100.
 _NAMES = """

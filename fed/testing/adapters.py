@@ -18,7 +18,7 @@ from fed.federation.client import Client
 from fed.testing.contract import Contract, Train
 from fed.testing.tiny import make_deployed, make_hook, make_stream, random_batch, stored_tensors
 from fed.testtime.hook import Hook
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 
 def reachable(*roots: object) -> Iterable[object]:

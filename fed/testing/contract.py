@@ -9,7 +9,7 @@ import pytest
 
 from fed import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY, Backbone
 from fed.testing import tiny
-from fed.utils.storage import build_folder, cache_root
+from fed.utils.files import build_folder, cache_root
 
 Train = Callable[..., dict[str, Any]]
 

@@ -19,7 +19,7 @@ from fed.data.images import Picture
 from fed.settings.config import resolve
 from fed.settings.values import nest, node
 from fed.testtime.hook import Hook, clip_prompt
-from fed.utils.storage import Tensors, read_tensors
+from fed.utils.tensor_files import Tensors, read_tensors
 
 CLASSES = ("apple", "blue_whale", "cat", "maple_tree", "pickup_truck", "rose")
 TINY: dict[str, Any] = {

@@ -16,7 +16,7 @@ from fed.data.images import Picture
 from fed.data.views import View
 from fed.federation.optimisation import Optimisation
 from fed.settings.options import HasOptions
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 Readings = dict[str, float | str]
 

@@ -12,7 +12,7 @@ from fed.clip.text import Prompt
 from fed.testtime.adapter import Adapter, Deployed, Readings, SteppingAdapter, Stream
 from fed.utils.errors import UserError
 from fed.utils.seeding import seeded_torch
-from fed.utils.storage import Tensors
+from fed.utils.tensor_files import Tensors
 
 _NEUTRAL_WORDS = "a photo of a "
 

@@ -1,11 +1,16 @@
-"""Mistakes that the user can mend."""
+"""Mistakes that the user can mend, and how they end a command."""
 
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
 class UserError(Exception):
-    """Its message names the cause and the cure. The command line prints it as one line, with status 2."""
+    """A mistake that the user can mend. The message names its cause and its cure.
+
+    The command line prints it as one line, and exits with status 2.
+    """
 
     def __str__(self) -> str:
         return " ".join(super().__str__().splitlines())
@@ -19,3 +24,30 @@ def unknown(kind: str, name: str, known: Iterable[str], otherwise: str = "") -> 
     else:
         cure = otherwise or f"choose from {', '.join(sorted(spellings.values()))}"
     return UserError(f"unknown {kind} {name!r}; {cure}")
+
+
+def refuse_first(mistakes: Mapping[str, object]) -> None:
+    """Raise the first message whose condition is true."""
+    for message, is_made in mistakes.items():
+        if is_made:
+            raise UserError(message)
+
+
+@contextmanager
+def ending_cleanly() -> Iterator[None]:
+    """A mistake, a full disk or Ctrl-C ends the program with one line on standard error."""
+    try:
+        yield
+    except UserError as error:
+        _exit(f"error: {error}", 2)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        _exit(f"error: {error}; mend that, then run the same command to carry on", 2)
+    except KeyboardInterrupt:
+        _exit("interrupted; run the same command to carry on", 130)
+
+
+def _exit(message: str, status: int) -> None:
+    print(f"fedprompt: {message}", file=sys.stderr)
+    raise SystemExit(status)

@@ -1,20 +1,16 @@
-"""Randomness that is a function of what it is for, so that order, workers and restarts cannot change it."""
+"""Random numbers seeded by their purpose, so that the order of work, threads and restarts cannot change them."""
 
-import hashlib
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-
-def digest(*parts: object) -> str:
-    """A stable 128-bit name for JSON-like values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+from fed.utils.hashing import digest
 
 
 def generator(*parts: object) -> np.random.Generator:
+    """A generator seeded by these parts, such as the run's seed, a purpose and a client. To change one moves results."""
     return np.random.default_rng(int(digest(*parts), 16))
 
 

@@ -1,4 +1,4 @@
-"""Text that users write, and their text on its way out."""
+"""Reading the text that users write, and making it safe to print."""
 
 import unicodedata
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ _MOST_NAMED = 5
 
 
 def read_text(path: Path, what: str) -> str:
+    """The file's text, in whichever usual encoding. `what` names the kind of file in an error."""
     try:
         return ftfy.guess_bytes(path.read_bytes())[0].removeprefix("\ufeff")
     except OSError as error:
@@ -21,20 +22,21 @@ def read_text(path: Path, what: str) -> str:
 
 
 def composed(name: str) -> str:
-    """macOS and Linux spell an accent differently."""
+    """The name in Unicode's composed form, since macOS and Linux store accents differently."""
     return unicodedata.normalize("NFC", name)
 
 
 def printable(text: object) -> str:
-    """So that a name cannot break a line or steer the terminal."""
+    """The text with control characters escaped, so that a name cannot break a line or command the terminal."""
     return "".join(ascii(one)[1:-1] if unicodedata.category(one) in ("Cc", "Cs") else one for one in str(text))
 
 
 def no_formula(text: str) -> str:
-    """A spreadsheet runs a cell that starts like a formula."""
+    """The text as a CSV cell that a spreadsheet will not run as a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def a_few(things: Iterable[object], most: int = _MOST_NAMED) -> str:
+    """The first few in a comma list, and how many more there are."""
     named = list(map(printable, things))
     return ", ".join(named[:most]) + (f" and {len(named) - most:,} more" if len(named) > most else "")

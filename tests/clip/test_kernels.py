@@ -6,7 +6,7 @@ import torch
 
 from fed import Backbone, Prompt
 from fed.clip import blocks as blocks_module
-from fed.speed.plain import plain_twin
+from fed.speed.baselines import plain_twin
 from fed.speed.workloads import TEXTS
 from support import TINY, stored_tensors, tiny_model, tokenizer
 

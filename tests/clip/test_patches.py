@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import support
 from fed import Backbone
-from fed.utils.storage import cache_root
+from fed.utils.files import cache_root
 
 FEDOTP = ["TRAINER.ROWS", "FedOTP", "FED.ROUNDS", 2]
 

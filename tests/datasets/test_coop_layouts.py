@@ -13,7 +13,7 @@ from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY, UserError
 from fed.data.subsets import keep_classes, keep_shots
-from fed.settings.config import read_yaml, shipped
+from fed.settings.yaml_files import read_yaml, shipped
 
 SPLIT_FILE = "dtd/split_zhou_DescribableTextures.json"
 

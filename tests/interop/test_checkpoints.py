@@ -14,7 +14,7 @@ from fed.cli.main import main
 from fed.federation.client import Client
 from fed.runs import coop_checkpoints
 from fed.testtime.hook import Hook
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 from support import CLASSES
 
 CTX = 0.05 * torch.randn(16, 16, generator=torch.Generator().manual_seed(0))

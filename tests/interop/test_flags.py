@@ -8,7 +8,7 @@ from fed.cli.main import main
 from fed.federation.client import Client
 from fed.federation.optimisation import rates
 from fed.settings.config import resolve
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 from support import assert_same_run
 
 OFFICIAL = ["PROTOCOL", "official"]

@@ -16,8 +16,9 @@ from fed.federation.trainer_pool import TrainerPool
 from fed.runs import coop_checkpoints
 from fed.settings.config import resolve
 from fed.settings.dassl_keys import DASSL_OPTIONS
-from fed.settings.values import flatten, read_yaml
-from fed.utils.storage import read_tensors
+from fed.settings.values import flatten
+from fed.settings.yaml_files import read_yaml
+from fed.utils.tensor_files import read_tensors
 from support import CLASSES, make_trainer
 
 pytestmark = needs_coop

@@ -8,7 +8,7 @@ import torch
 from checkouts import MAPLE, MEND_WARM_UP, Checkout, correct_by_us, correct_in, needs_coop, needs_maple, results_of
 from fed.cli.main import main
 from fed.runs.coop_checkpoints import _load
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 from support import assert_same_run, stored_tensors
 
 FP32 = ["TRAINER.COOP.PREC", "fp32", "TRAINER.COCOOP.PREC", "fp32", "OPTIM.LR", 0.01]

@@ -12,7 +12,7 @@ from fed.remote.settings import own_values, server_config
 from fed.remote.site import Site
 from fed.remote.transport import Patience
 from fed.remote.wire import pack, unpack
-from fed.settings.config import pairs
+from fed.settings.values import pairs
 from fed.utils.log import Log
 from machines import SMALL, write_sites
 

@@ -11,7 +11,7 @@ import pytest
 from fed import Predictor
 from fed.cli.main import main
 from fed.remote.wire import unpack
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 from machines import Machines, assert_same_tensors, results_of, simulate, until
 from support import CLASSES
 

@@ -5,7 +5,7 @@ from fed import TRAINER_REGISTRY, Predictor, UserError
 from fed.cli.main import main
 from fed.federation.messages import Message
 from fed.federation.server import FedAvg
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 from machines import assert_same_tensors, results_of, simulate
 from support import CLASSES, write_backbone, write_images
 

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import support
 from fed.cli.main import main
 from fed.clip.weights import openai_model
-from fed.settings.values import load_yaml, shipped
+from fed.settings.yaml_files import load_yaml, shipped
 
 UNTUNED = {"method": "PromptFL", "trainer": "TRAINER.PROMPTFL", "personalised": False, "adapter": "TTA.COTE"}
 NASTY = "=1+1 <img src=x> [a]&b_c|{d}% $e^$ #"

@@ -11,7 +11,7 @@ from fed.federation.client import Client
 from fed.federation.messages import Message
 from fed.federation.trainer_pool import TrainerPool
 from fed.trainers.fedotp import _transport
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 from support import (
     CLASSES,
     assert_same_values_and_gradients,

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,25 +10,23 @@ from typing import Any
 from uuid import uuid4
 
 import platformdirs
-import safetensors
-import safetensors.torch
-import torch
+import yaml
 from filelock import FileLock
-from torch import Tensor
+from safetensors import SafetensorError
 
 from fed.utils.errors import UserError
 
 FORMAT = 1
-_START_AGAIN = "restore it, or start again with another OUTPUT_DIR"
-
-Tensors = dict[str, Tensor]
+START_AGAIN = "restore it, or start again with another OUTPUT_DIR"
 
 
 def cache_root() -> Path:
+    """FEDPROMPT_CACHE, or else the platform's cache folder for this user."""
     return Path(os.environ.get("FEDPROMPT_CACHE") or platformdirs.user_cache_dir("fedprompt")).expanduser()
 
 
 def write_bytes(path: Path, content: bytes, secret: bool = False) -> None:
+    """Write to a temporary file, then rename it. A `secret` file can be read by its owner alone."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid4().hex}.partial")
     try:
@@ -40,14 +37,14 @@ def write_bytes(path: Path, content: bytes, secret: bool = False) -> None:
             os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        error.filename, error.filename2 = str(path), None  # a full disk names no file by itself
+        error.filename, error.filename2 = str(path), None  # the error for a full disk has no file name
         raise
     finally:
         partial.unlink(missing_ok=True)
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Those that a killed process left. No other process may be writing there."""
+    """Delete the temporary files that a killed process left. No other process may be writing in the folder."""
     for partial in filter(Path.is_file, folder.rglob(f".{'[0-9a-f]' * 32}.partial")):
         partial.unlink()
 
@@ -71,47 +68,27 @@ def write_json(path: Path, record: Mapping[str, Any], secret: bool = False) -> N
     write_bytes(path, f"{text}\n".encode(), secret)
 
 
-def read_json(path: Path, cure: str = _START_AGAIN) -> dict[str, Any]:
-    with _naming_damage(path, cure):
-        return _without_format(json.loads(path.read_bytes()), path)
+def write_yaml(path: Path, record: Mapping[str, Any]) -> None:
+    plain = json.loads(json.dumps({"format": FORMAT, **record}))  # YAML's safe dumper takes no tuple or CfgNode
+    write_bytes(path, yaml.safe_dump(plain, allow_unicode=True, sort_keys=False).encode())
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any] | None = None) -> None:
-    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    text = json.dumps({"format": FORMAT, **(record or {})})
-    write_bytes(path, safetensors.torch.save(copies, {"fedprompt": text, "checksum": _checksum(text, copies)}))
+def read_json(path: Path, cure: str = START_AGAIN) -> dict[str, Any]:
+    with naming_damage(path, cure):
+        return without_format(json.loads(path.read_bytes()), path)
 
 
-def read_tensors(path: Path, verified: bool = True, cure: str = _START_AGAIN) -> tuple[Tensors, dict[str, Any]]:
-    with _naming_damage(path, cure), safetensors.safe_open(path, "pt") as file:
-        metadata = file.metadata()
-        record = _without_format(json.loads(metadata["fedprompt"]), path)
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if verified and "checksum" in metadata and metadata["checksum"] != _checksum(metadata["fedprompt"], tensors):
-            raise ValueError("its checksum is wrong")
-        return tensors, record
-
-
-def under(prefix: str, tensors: Tensors) -> Tensors:
-    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
-
-
-def _checksum(text: str, tensors: Tensors) -> str:
-    total = zlib.crc32(text.encode())
-    for name, tensor in sorted(tensors.items()):
-        total = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, zlib.crc32(name.encode(), total))
-    return f"{total:08x}"
-
-
-def _without_format(record: dict[str, Any], path: Path) -> dict[str, Any]:
+def without_format(record: dict[str, Any], path: Path) -> dict[str, Any]:
+    """The record less its format number. A format from a later release is refused."""
     if (found := record.pop("format")) > FORMAT:
         raise UserError(f"{path} has format {found}, but this release reads up to {FORMAT}; upgrade fedprompt")
     return record
 
 
 @contextmanager
-def _naming_damage(path: Path, cure: str) -> Iterator[None]:
+def naming_damage(path: Path, cure: str) -> Iterator[None]:
+    """Turn a failure to read `path` into a UserError that names it."""
     try:
         yield
-    except (FileNotFoundError, ValueError, KeyError, TypeError, safetensors.SafetensorError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise UserError(f"{path} is missing or damaged ({error}); {cure}") from error

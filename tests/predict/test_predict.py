@@ -11,7 +11,7 @@ import support
 from fed import Predictor, UserError
 from fed.cli.main import main
 from fed.predict import predictor as predictor_module
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 
 SITES = ["east", "north", "south"]
 

@@ -12,7 +12,7 @@ from fed.federation.client import Client
 from fed.grids import benchmark as benchmark_module
 from fed.grids import workers
 from fed.grids.grid import read_grid
-from fed.settings.values import shipped
+from fed.settings.yaml_files import shipped
 
 SMALL = {"PROTOCOL": "BRFL", "FED.NUM_CLIENTS": 3, "FED.ALPHA": 0.5, "FED.ROUNDS": 2, "OPTIM.LR": 0.01, "TTA.VIEWS": 2}
 

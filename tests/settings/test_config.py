@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from fed import TRAINER_REGISTRY, UserError
 from fed.settings.config import presets, resolve
 from fed.settings.keys import all_options
-from fed.settings.values import flatten, read_yaml
+from fed.settings.values import flatten
+from fed.settings.yaml_files import read_yaml
 from support import ROOT
 
 NAMED = {"TRAINER.NAME": "COTE", "DATASET.NAME": "CIFAR100"}

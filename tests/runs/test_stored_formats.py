@@ -12,7 +12,7 @@ import support
 from fed import Predictor
 from fed.cli.main import main
 from fed.federation.client import Client
-from fed.utils.storage import FORMAT
+from fed.utils.files import FORMAT
 
 FIXTURES = support.ROOT / "tests/fixtures"
 KEYS = ["PROTOCOL", "official", "FED.PARTITION", "domain", "FED.ROUNDS", 2, "TRAINER.ROWS", "COTE,FedOTP"]

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from fed.evaluation.metrics import _calibration_error
 from fed.federation.in_process import InProcess
 from fed.testtime.hook import Hook
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 from support import make_hook
 
 COUNTS = torch.tensor([30.0, 10, 0, 0, 0, 0, 0, 0])

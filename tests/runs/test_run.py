@@ -19,7 +19,7 @@ import support
 from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, Adapter, Trainer
 from fed.cli.main import main
 from fed.federation.client import Client
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 from support import CLASSES, ROOT, assert_same_run, stored_tensors
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 import support
 from fed import TRAINER_REGISTRY
 from fed.federation.client import Client
-from fed.utils.storage import read_tensors
+from fed.utils.tensor_files import read_tensors
 from support import CLASSES, assert_same_run
 
 OTHERS = ("bus", "clock", "fox", "lamp", "otter", "pear", "sea", "tank", "wolf")
