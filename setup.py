@@ -14,5 +14,5 @@ setup(
         ),
     ],
     package_dir=FOLDERS,
-    package_data={"": ["*.yaml", "py.typed"]},
+    package_data={"": ["*.yaml", "*.pyi", "py.typed"]},
 )

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # The tests. Arguments go to pytest; `-n 0` runs them in one process.
 set -euo pipefail
-EXTRAS='[test]' NEEDS='pytest pytest-xdist flwr hypothesis matplotlib opacus pillow-heif pot psutil submitit tensorboard'
+EXTRAS=test
 source "$(dirname "${BASH_SOURCE[0]}")/_python.sh"
 
 cd "$ROOT"

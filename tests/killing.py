@@ -11,14 +11,14 @@ from collections import Counter
 from contextlib import contextmanager, redirect_stdout
 
 from fed.cli.main import main
-from fed.runs.run import Experiment
+from fed.utils.stopwatch import Stopwatch
 
 KILLS_IN_A_STAGE = 4
 
 
 def attempt(arguments, watch):
     """`watch` is told the stage at every call and return."""
-    timed = Experiment._timed
+    timed = Stopwatch.timing
 
     @contextmanager
     def watched(self, stage, message=""):
@@ -29,10 +29,10 @@ def attempt(arguments, watch):
             sys.setprofile(None)
             watch(kind, ending=True)
 
-    Experiment._timed = watched
+    Stopwatch.timing = watched
     with redirect_stdout(sys.stderr):
         main(arguments)
-    Experiment._timed = timed
+    Stopwatch.timing = timed
 
 
 def kill(arguments, stage, calls):

@@ -25,7 +25,7 @@ RUNS = {
         "PROTOCOL": "BRFL",
         "TRAINER.NAME": "COTE",
         "TRAINER.ROWS": "ZeroshotCLIP,COTE",
-        "FED.ROUNDS": 8,
+        "SEED": 12,  # it takes both of COTE's routes, and no fitted temperature is at its bound, where rounding decides
         "FED.FINETUNE_EPOCHS": 2,
         "TTA.METHODS": "PL,TENT,TPT,COTE,TDA,ZERO,StatA,LocalPrior,MeanOfPrompts,PriorEM,BTFL,Blend",
     },

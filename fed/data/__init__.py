@@ -1,1 +1,15 @@
-"""Images, partitions, test streams, corruptions and views."""
+"""Images known by their content: datasets, few-shot draws, partitions, test streams, corruptions and views."""
+
+# The modules that other packages may import.
+__all__ = [
+    "class_names",
+    "data_folder",
+    "dataset",
+    "files",
+    "images",
+    "loading",
+    "partitions",
+    "streams",
+    "subsets",
+    "views",
+]

@@ -1,1 +1,4 @@
-"""Protocols, the one evaluator, and tables."""
+"""The protocols that make clients and test sets, the one evaluator, its metrics, and a run's table."""
+
+# The modules that other packages may import.
+__all__ = ["by_image", "federation", "metrics", "protocols", "scoring", "table"]

@@ -10,17 +10,17 @@ from yacs.config import CfgNode
 from fed.evaluation import by_class, by_image
 from fed.evaluation.federation import Federation, val_is_test
 from fed.settings.values import changed
-from fed.utils.errors import UserError
+from fed.utils.errors import UserError, refuse_first
 
 Columns = dict[str, float]
 
 BASE_TO_NEW = ("base2new", "coop_base2new")
-# Under these, a method that knows no federation is the baseline in which each client trains alone.
+# Under these, a centralised trainer such as CoOp runs as the baseline in which each client trains alone.
 CLIENTS_WITH_OWN_CLASSES = ("base2new", "cross_dataset")
 
 
 def check_protocol(cfg: CfgNode, datasets: int) -> None:
-    """What can be refused before a dataset is even read."""
+    """Refuse settings that the protocol cannot take. It needs only the number of datasets."""
     protocol, fed = cfg.PROTOCOL, cfg.FED
     is_brfl, is_cross = protocol == "BRFL", protocol == "cross_dataset"
     mistakes = {
@@ -41,9 +41,7 @@ def check_protocol(cfg: CfgNode, datasets: int) -> None:
         "drop DATASET.NUM_SHOTS, or use PROTOCOL official": is_brfl and cfg.DATASET.NUM_SHOTS > 0,
         "draws OoC from the other clients; set FED.NUM_CLIENTS to 2 or more": is_brfl and fed.NUM_CLIENTS < 2,
     }
-    for mistake, is_made in mistakes.items():
-        if is_made:
-            raise UserError(f"PROTOCOL {protocol} {mistake}")
+    refuse_first({f"PROTOCOL {protocol} {mistake}": is_made for mistake, is_made in mistakes.items()})
 
 
 def with_sites_as_clients(cfg: CfgNode, dataset: Any) -> CfgNode:
@@ -56,7 +54,10 @@ def with_sites_as_clients(cfg: CfgNode, dataset: Any) -> CfgNode:
 def make_federation(
     cfg: CfgNode, datasets: Mapping[str, Any], targets: Mapping[str, Any], centralised: bool
 ) -> Federation:
-    """Datasets come by title. If every method is `centralised` and no partition is named, the split stays whole."""
+    """The protocol's clients and test sets, from datasets by title.
+
+    If every method is `centralised` and no partition is named, one client gets the whole split.
+    """
     for title, dataset in {**datasets, **targets}.items():
         if cfg.TEST.SPLIT == "val" and cfg.PROTOCOL != "BRFL" and val_is_test(dataset):
             raise UserError(f"the val images of {title} are its test images; choose settings on another dataset")

@@ -24,12 +24,13 @@ from fed.testtime.hook import Hook, clip_prompt
 from fed.utils.files import read_json, write_json
 from fed.utils.tensor_files import Tensors, write_tensors
 
+SCORES = "scores-{}.json"  # with the row's name
 CALIBRATION = "calibration-{}.safetensors"  # with the adapter's name
 
 
 @dataclass(frozen=True)
 class Row:
-    """A line of the table."""
+    """A row of the table: a trained model, perhaps fine-tuned on each client, perhaps with an adapter."""
 
     name: str
     personalised: bool = False
@@ -38,6 +39,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Scores a model on labelled images, with or without an adapter. The labels never reach the model."""
+
     common: ClientSetup
     hooks: Mapping[str, Hook]  # by adapter name
     views: int
@@ -51,6 +54,7 @@ class Evaluator:
         return self.alone(partial(self.scoring, row, trained, own, classes, examples, *occasion))
 
     def alone(self, work: Callable[[], Routine[Result]]) -> Result:
+        """Run a routine outside any cohort. It starts again if the GPU runs out of memory."""
         clip = self.common.model.trainer.clip
         return clip.budget.retrying(lambda: alone(clip.text, work()))
 
@@ -65,9 +69,14 @@ class Evaluator:
         known: Tensors | None = None,
         calibration: Tensors | None = None,
     ) -> Routine[Score]:
-        """`trained` is the model after the last round, and `own` that after any fine-tuning.
+        """Score one row on one stream.
 
-        Streams of one model and class list may share `known`, in which an adapter's work on single images is kept.
+        Args:
+            trained: the client's model after the last round.
+            own: its model after fine-tuning; without any, the same.
+            occasion: names the stream, and seeds the adapter.
+            known: an adapter's results for single images. Streams of one model and class list may share it.
+            calibration: what the adapter kept of the client's training images.
         """
         common, pictures = self.common, [example.picture for example in examples]
         if not row.adapter:
@@ -85,6 +94,7 @@ class Evaluator:
         *occasion: str,
         known: Tensors | None = None,
     ) -> Routine[tuple[Tensor, Readings]]:
+        """The adapter's probabilities, [N, C], and its readings."""
         seed, length, results = self.common.seed, self.stream_length or len(pictures), []
         for first in range(0, len(pictures), length):
             stream = Stream(pictures[first : first + length], self.common.features, seed, self.views, known)
@@ -96,6 +106,7 @@ class Evaluator:
     def deployed(
         self, trained: Tensors, own: Tensors, classes: Classes, calibration: Tensors | None = None
     ) -> Deployed:
+        """What an adapter is given of a client's model."""
         model = self.common.model
         global_prompt, local_prompt = model.prompt(trained, classes), model.prompt(own, classes)
         assert global_prompt and local_prompt, "a trainer with no prompt is refused before training"
@@ -108,6 +119,8 @@ class Evaluator:
 
 
 class ScoringClient(Client):
+    """A client that also holds validation images and test streams, and answers `validate` and `score`."""
+
     def __init__(self, name: str, data: ClientData, evaluator: Evaluator, folder: Path, in_memory: bool) -> None:
         super().__init__(name, data.train, data.classes, evaluator.common, folder, in_memory)
         self._streams, self._val, self._evaluator = data.streams, data.val, evaluator
@@ -145,25 +158,26 @@ class ScoringClient(Client):
         return Message(values=scores)
 
     def _calibration(self, row: Row, trained: Tensors, own: Tensors, classes: Classes) -> Tensors:
-        """It is saved for predictions, which have no training images."""
+        """What the row's adapter keeps of the training images. It is stored for `predict`, which has none."""
         hook = self._evaluator.hooks.get(row.adapter)
         if not (hook and hook.calibrates):
             return {}
-        deployed, features = self._evaluator.deployed(trained, own, classes), self._images[:].features
-        calibration = hook.calibration(deployed, features, self._labels.clone(), self.common.seed, self.name)
+        deployed, features = self._evaluator.deployed(trained, own, classes), self.images[:].features
+        calibration = hook.calibration(deployed, features, self.labels.clone(), self.common.seed, self.name)
         write_tensors(self.folder / CALIBRATION.format(row.adapter), calibration)
         return calibration
 
     def _scores_file(self, row: Row) -> Path:
-        return self.folder / f"scores-{row.name}.json"
+        return self.folder / SCORES.format(row.name)
 
     def states(self, row: Row, shared: Tensors) -> tuple[Tensors, Tensors]:
+        """Its model after the last round, and the model that this row scores."""
         trained = self.trained(shared)
         return trained, self.personalised() if row.personalised else trained
 
 
 def _typical(readings: Sequence[Readings]) -> Readings:
-    """Over a stream's pieces: a number's mean, and a word's most frequent value."""
+    """One set of readings for a stream that was cut into pieces: each number's mean, each word's commonest value."""
     names = dict.fromkeys(name for some in readings for name in some)
     found = {name: [one[name] for one in readings if name in one] for name in names}
     return {name: mode(of) if isinstance(of[0], str) else fmean(map(float, of)) for name, of in found.items()}
@@ -172,12 +186,12 @@ def _typical(readings: Sequence[Readings]) -> Readings:
 def score_held_out(
     evaluator: Evaluator, row: Row, server: FedAvg, clients: Sequence[ScoringClient], test: HeldOut
 ) -> Score:
-    """A test set that belongs to no client. Only a simulation can do this, since it reads the clients' own state.
+    """Score a test set that belongs to no client. Only a simulation can, since this reads the clients' own state.
 
-    Clients with models of their own each take the test. Otherwise the one model does, with their mean buffers.
+    If the clients' models differ, each is scored. Otherwise the global model is, with the mean of their buffers.
     """
     model, place = evaluator.common.model, (test.dataset, test.column)
-    if row.personalised or model.has_personal_parameters:
+    if row.personalised or model.models_differ(client.personal for client in clients):
         scores = {
             one.name: evaluator.score(
                 row, *one.states(row, server.deploy(one.name)), test.classes, test.examples, *place
@@ -192,7 +206,7 @@ def score_held_out(
 
 
 def mean_state(model: TrainerPool, states: Sequence[Tensors]) -> Tensors:
-    """Of the tensors that clients keep."""
+    """The mean of the clients' personal tensors."""
     return {
         name: torch.stack([one[name].to(initial.device, torch.float64) for one in states]).mean(0).to(initial.dtype)
         for name, initial in model.initial_personal.items()

@@ -12,10 +12,12 @@ _HEADINGS = {"ori": "Ori", "corr": "Corr", "ooc": "OoC", "mix": "Mix", "avg": "A
 
 
 def heading(column: str) -> str:
+    """A column's name as a table shows it."""
     return _HEADINGS.get(column, column)
 
 
 def table(results: Mapping[str, Any]) -> str:
+    """The table that a run prints, from its results.json."""
     clients, datasets = results["num_clients"], results["datasets"]
     parts = [
         f"\n{results['dataset']}, backbone {results['backbone']}, {results['protocol']} protocol, "

@@ -1,1 +1,15 @@
-"""The one round loop, with its server, clients and back ends."""
+"""Training: what a trainer defines, a client's and the server's side of a round, and the one round loop."""
+
+# The modules that other packages may import.
+__all__ = [
+    "client",
+    "in_process",
+    "loop",
+    "messages",
+    "optimisation",
+    "privacy",
+    "server",
+    "state",
+    "trainer",
+    "trainer_pool",
+]

@@ -29,7 +29,7 @@ UNTRAINED = "untrained.safetensors"  # the personal tensors of a client that no 
 
 @dataclass(frozen=True)
 class ClientSetup:
-    """What all clients of one method have alike."""
+    """What is the same for all clients of one method."""
 
     model: TrainerPool
     features: ImageFeatures
@@ -37,11 +37,18 @@ class ClientSetup:
     seed: int
     augmentation: Augmentation | None = None
     prox_mu: float = 0.0
-    optimiser_state: Tensors = field(default_factory=dict)  # with which a client starts
+    optimiser_state: Tensors = field(default_factory=dict)  # the state that each client starts with
 
 
 class Client:
-    """A verb that takes gradient steps is a routine, so that the back end can run several clients' together."""
+    """Answers the server's messages, each by the method that the message's verb names.
+
+    The methods that take gradient steps are routines, so that several clients can share calls of the text tower.
+
+    Args:
+        folder: where its state is stored.
+        in_memory: if False, its state waits on disk between rounds.
+    """
 
     def __init__(
         self,
@@ -55,42 +62,47 @@ class Client:
         self.name, self.classes, self.common, self.folder = name, classes, common, folder
         self.clip, self.size = common.model.trainer.clip, len(train)
         self.pictures: list[Picture] = [example.picture for example in train]
-        self._labels = torch.tensor([example.label for example in train], device=self.clip.device)
-        self._images = common.features.batch(self.pictures)
-        self._state = KeptState(State(common.model.initial_personal, common.optimiser_state), folder, in_memory)
+        self.labels = torch.tensor([example.label for example in train], device=self.clip.device)
+        self.images = common.features.batch(self.pictures)
+        self.state = KeptState(State(common.model.initial_personal, common.optimiser_state), folder, in_memory)
 
     @property
     def personal(self) -> Tensors:
-        return self._state.get().personal if self.common.model.initial_personal else {}
+        return self.state.get().personal if self.common.model.initial_personal else {}
 
     def cohort_size(self, verb: str, message: Message) -> int:
         """How many clients like this one can do `verb` together."""
         return self.common.model.cohort_size(self.classes) if verb in ("fit", "personalise") else 1
 
     def kept_reply(self, verb: str, message: Message) -> Message | None:
-        """Its answer, if an earlier run has done this already."""
+        """Its reply, if an earlier attempt has done this work already."""
         return Message() if verb == "personalise" and self._personalised_file.exists() else None
 
     def fit(self, message: Message) -> Routine[Message]:
         """Train from the shared tensors received, and upload the result."""
-        asked, state = message.values, self._state.get()
+        asked, state = message.values, self.state.get()
         with self.common.model.lent(self.common.seed) as model:
             model.load(state.personal | message.tensors)
             occasion, anchor = f"round {asked['round']}", model.shared() if self.common.prox_mu else {}
-            loss, kept = yield from self._train(asked["epochs"], asked["lr"], state.optimiser, occasion, anchor, model)
+            loss, kept = yield from self.take_steps(
+                asked["epochs"], asked["lr"], state.optimiser, occasion, anchor, model
+            )
             shared, personal = model.shared(), model.personal()
-        yield from wait_for_others()  # a cohort that runs out of memory starts again, from the states as they were
-        self._state.put(State(personal, kept), asked["round"])
+        yield from wait_for_others()  # a cohort that runs out of memory starts again, so no state may change yet
+        self.state.put(State(personal, kept), asked["round"])
         return Message(shared, {"examples": self.size, "loss": loss})
 
     def trained(self, shared: Tensors) -> Tensors:
-        """Its whole model. A client that no round has drawn first lets the trainer observe its images."""
-        if self._state.round or not self.common.model.initial_personal:
+        """Its whole model: these shared tensors and its personal ones.
+
+        If no round has drawn this client, the trainer first observes its images, as it would have in training.
+        """
+        if self.state.round or not self.common.model.initial_personal:
             return shared | self.personal
         with self.common.model.lent(self.common.seed) as model:
             model.load(shared | self.personal)
             model.trainer.train()
-            model.trainer.observe(self._images)
+            model.trainer.observe(self.images)
             write_tensors(self.folder / UNTRAINED, model.personal())  # for predictions, which have no images to observe
             return shared | model.personal()
 
@@ -99,7 +111,7 @@ class Client:
         start = self.trained(message.tensors)
         with self.common.model.lent(self.common.seed) as model:
             model.load(start)
-            yield from self._train(message.values["epochs"], message.values["lr"], {}, "fine-tuning", {}, model)
+            yield from self.take_steps(message.values["epochs"], message.values["lr"], {}, "fine-tuning", {}, model)
             write_tensors(self._personalised_file, model.shared() | model.personal())
         return Message()
 
@@ -108,38 +120,41 @@ class Client:
 
     def save(self, message: Message) -> Message:
         """Reply with the round of the file that now holds the state."""
-        return Message(values={"round": self._state.save()})
+        return Message(values={"round": self.state.save()})
 
     def restore(self, message: Message) -> Message:
-        self._state.restore(message.values["round"])
+        self.state.restore(message.values["round"])
         return Message()
 
-    def _train(
+    def take_steps(
         self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors, model: TrainerPool
     ) -> Routine[tuple[float, Tensors]]:
-        """The mean loss, and the optimiser's new state. FedProx holds the parameters near those in `anchor`."""
+        """Train `model`, and return the mean loss and the optimiser's new state.
+
+        `occasion` seeds the order of the images. FedProx pulls the parameters towards those in `anchor`.
+        """
         optimisation, seed = self.common.optimisation, self.common.seed
         optimiser = optimisation.optimiser(model.parameters, lr, optimiser_state, model.trainer.own_learning_rates())
         rng = generator(seed, "order", self.name, occasion)
         orders = [torch.from_numpy(rng.permutation(self.size)).to(self.clip.device) for _ in range(epochs)]
         steps = [(epoch, rows) for epoch, order in enumerate(orders) for rows in optimisation.batches(order)]
-        is_first, losses = model is self.common.model, []  # one bar stands for the cohort
+        is_first, losses = model is self.common.model, []  # only the first of a cohort shows a bar
         with seeded_torch(seed, "training", self.name, occasion):
             for epoch, rows in progress(f"Client {self.name}", "step", steps, delay=2) if is_first else steps:
                 optimiser.zero_grad()
                 batch = self._batch(rows, f"{occasion}, epoch {epoch}")
-                losses.append((yield from model.differentiating(self.classes, batch, self._labels[rows])))
+                losses.append((yield from model.differentiating(self.classes, batch, self.labels[rows])))
                 if anchor:
                     distances = [(model.parameters[name] - at).square().sum() for name, at in anchor.items()]
                     (self.common.prox_mu / 2 * torch.stack(distances).sum()).backward()
                 optimiser.step()
-        yield from wait_for_others()  # since to read the loss is to wait for the device
+        yield from wait_for_others()  # reading the loss waits for the device, so let the others queue their steps
         mean_loss = torch.stack(losses).mean()
         if not all(tensor.isfinite().all() for tensor in (mean_loss, *model.parameters.values())):
-            raise self._diverged(occasion, lr)
+            raise self.diverged_error(occasion, lr)
         return mean_loss.item(), state_of(optimiser, model.parameters)
 
-    def _diverged(self, occasion: str, lr: float) -> UserError:
+    def diverged_error(self, occasion: str, lr: float) -> UserError:
         return UserError(
             f"the loss of client {self.name} became NaN in {occasion}, at a rate of {lr:g}; the last good "
             "checkpoint is kept. Start a new run with a lower OPTIM.LR or FED.FINETUNE_LR"
@@ -149,7 +164,7 @@ class Client:
         if augmentation := self.common.augmentation:
             views = [View(self.pictures[row], self.common.seed, epoch, augmentation) for row in rows.tolist()]
             return self.common.features.batch(views, self.common.model.trainer.needs, cached=False)
-        return self._images[rows]
+        return self.images[rows]
 
     @property
     def _personalised_file(self) -> Path:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fed.federation.messages import Backend, Message
+from fed.federation.messages import Message, Transport
 from fed.federation.server import FedAvg
 from fed.utils.errors import UserError
 from fed.utils.progress import progress
@@ -30,7 +30,7 @@ class Schedule:
 
 
 def run_rounds(
-    server: FedAvg, backend: Backend, schedule: Schedule, checkpoint: Path, watch: Callable[[Round], Round] = dict
+    server: FedAvg, transport: Transport, schedule: Schedule, checkpoint: Path, watch: Callable[[Round], Round] = dict
 ) -> list[Round]:
     """Train to the last round, from the checkpoint if there is one, and return the record of every round.
 
@@ -39,20 +39,20 @@ def run_rounds(
     """
     rounds = len(schedule.rates)
     if checkpoint.exists():
-        history = _restore(server, backend, checkpoint)
+        history = restore_checkpoint(server, transport, checkpoint)
         log.info(f"Found {len(history)} of {rounds} rounds done in {checkpoint.parent}")
     else:
         history = []
-        _save(server, backend, history, checkpoint)
+        _save(server, transport, history, checkpoint)
 
     saved = time.monotonic()
     remaining = range(len(history) + 1, rounds + 1)
     for number in progress("Training", "round", remaining, initial=len(history), total=rounds):
         orders = {"round": number, "lr": schedule.rates[number - 1], "epochs": schedule.local_epochs}
         fraction = 1.0 if schedule.all_start and number == 1 else schedule.fraction
-        selected = select(backend.clients, fraction, schedule.seed, number)
-        selected = _replacing(backend.away, selected, backend.clients, schedule.seed, number)
-        uploads = backend.call("fit", {client: Message(server.send(client), orders) for client in selected})
+        selected = select(transport.clients, fraction, schedule.seed, number)
+        selected = _replacing(transport.away, selected, transport.clients, schedule.seed, number)
+        uploads = transport.call("fit", {client: Message(server.send(client), orders) for client in selected})
         if not uploads:
             raise UserError(f"no client answered in round {number}; run the same command to carry on")
         server.merge(uploads)
@@ -60,9 +60,9 @@ def run_rounds(
         if "loss" in history[-1]:
             log.debug(f"round {number}/{rounds}: loss {history[-1]['loss']:.4f}, rate {orders['lr']:.3g}")
         if number == rounds or time.monotonic() - saved >= schedule.checkpoint_seconds:
-            _save(server, backend, history, checkpoint)
+            _save(server, transport, history, checkpoint)
             saved = time.monotonic()
-    backend.call("save", dict.fromkeys(backend.clients, Message()))  # lets clients drop the checkpoint before last
+    transport.call("save", dict.fromkeys(transport.clients, Message()))  # lets clients drop the checkpoint before last
     return history
 
 
@@ -71,17 +71,21 @@ def rounds_done(checkpoint: Path) -> int:
 
 
 def write_checkpoint(checkpoint: Path, server: FedAvg, history: list[Round], clients: dict[str, int]) -> None:
-    """`clients` gives the round of each one's state."""
+    """`clients` gives, for each client, the round after which it stored its state."""
     write_tensors(checkpoint, server.state(), {"history": history, "clients": clients})
 
 
 def select(clients: Sequence[str], fraction: float, seed: int, round_number: int) -> list[str]:
+    """The clients drawn for this round: at least one."""
     count = max(1, round(fraction * len(clients)))
     return sorted(generator(seed, "selection", round_number).choice(sorted(clients), count, replace=False).tolist())
 
 
 def _replacing(away: list[str], selected: list[str], clients: list[str], seed: int, round_number: int) -> list[str]:
-    """The draw follows from the seed, so a round of dead clients would otherwise stop the run at every attempt."""
+    """The selection, with other clients in place of those that are offline.
+
+    The draw follows from the seed, so a round that drew only offline clients would otherwise fail at every attempt.
+    """
     if not away:
         return selected
     spare = generator(seed, "stand-ins", round_number).permutation(sorted({*clients} - {*selected, *away})).tolist()
@@ -91,7 +95,7 @@ def _replacing(away: list[str], selected: list[str], clients: list[str], seed: i
 def _record(orders: dict[str, Any], uploads: dict[str, Message]) -> Round:
     reports = [upload.values for upload in uploads.values()]
     examples = sum(report["examples"] for report in reports)
-    losses = [report["loss"] * report["examples"] for report in reports if "loss" in report]  # a site keeps its own
+    losses = [report["loss"] * report["examples"] for report in reports if "loss" in report]  # a site sends no loss
     return {
         "round": orders["round"],
         "lr": orders["lr"],
@@ -101,15 +105,16 @@ def _record(orders: dict[str, Any], uploads: dict[str, Message]) -> Round:
     }
 
 
-def _save(server: FedAvg, backend: Backend, history: list[Round], checkpoint: Path) -> None:
-    """The server's file comes last and names each client's, so a kill at any moment leaves a whole set."""
-    replies = backend.call("save", dict.fromkeys(backend.clients, Message()))
+def _save(server: FedAvg, transport: Transport, history: list[Round], checkpoint: Path) -> None:
+    """The server's file is written last and names each client's file, so a kill at any moment leaves a whole set."""
+    replies = transport.call("save", dict.fromkeys(transport.clients, Message()))
     clients = {client: reply.values["round"] for client, reply in replies.items()}
     write_checkpoint(checkpoint, server, history, clients)
 
 
-def _restore(server: FedAvg, backend: Backend, checkpoint: Path) -> list[Round]:
+def restore_checkpoint(server: FedAvg, transport: Transport, checkpoint: Path) -> list[Round]:
+    """Put the server and the clients back as the checkpoint has them, and return the rounds done."""
     state, record = read_tensors(checkpoint)
     server.restore(state)
-    backend.call("restore", {client: Message(values={"round": at}) for client, at in record["clients"].items()})
+    transport.call("restore", {client: Message(values={"round": at}) for client, at in record["clients"].items()})
     return record["history"]

@@ -6,7 +6,9 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from yacs.config import CfgNode
 
+from fed.clip.backbone import Backbone
 from fed.clip.batch import Batch
 from fed.clip.cohorts import Routine, alone, through_tower
 from fed.clip.text import Prompt
@@ -18,12 +20,27 @@ from fed.utils.tensor_files import Tensors
 
 _FEATURES_AT_ONCE = 4096
 _PATCHES_AT_ONCE = 128  # images
-_TYPICAL_CONTEXT = 4  # tokens; the names' own outnumber them anyway
+_TYPICAL_CONTEXT = 4  # tokens; the exact number matters little beside the class names' tokens
 _BYTES_OF_A_SCORE = 32  # with its gradient and what the loss keeps
-_BYTES_OF_A_MATCH = 160  # of a patch with a class
+_BYTES_OF_A_MATCH = 160  # for one patch and one class
+
+
+def seeded_trainer(
+    kind: type[Trainer], clip: Backbone, options: CfgNode, classnames: tuple[str, ...], seed: int
+) -> Trainer:
+    """A new trainer on the backbone's device, whose first weights follow from the seed."""
+    with seeded_torch(seed, "initialisation"):
+        return kind(clip, options, classnames).to(clip.device)
 
 
 class TrainerPool:
+    """A trainer as the engine drives it. It lends itself to one client, and builds copies for others meanwhile.
+
+    Args:
+        mode: centralised, local or federated, which decides the tensors that are shared.
+        chunk: images in one pass; 0 goes by the memory budget.
+    """
+
     def __init__(self, trainer: Trainer, mode: str, chunk: int = 0) -> None:
         self.trainer, self._mode, self._chunk = trainer, mode, chunk
         self._idle = [self]
@@ -42,6 +59,14 @@ class TrainerPool:
         self.has_personal_parameters = any(name in self.parameters for name in self._personal)
         self.initial_shared, self.initial_personal = self.shared(), self.personal()
 
+    @property
+    def initial_state(self) -> Tensors:
+        return self.initial_shared | self.initial_personal
+
+    def models_differ(self, personal_states: Iterable[Tensors]) -> bool:
+        """Whether clients with these personal tensors have different models, so that no mean stands for them all."""
+        return self.has_personal_parameters
+
     def shared(self) -> Tensors:
         return self._copy(self._shared)
 
@@ -53,7 +78,7 @@ class TrainerPool:
 
     @contextmanager
     def lent(self, seed: int) -> Iterator["TrainerPool"]:
-        """This one, or a copy while another client has it."""
+        """This trainer for the length of the block, or a copy if another client is using it."""
         model = self._idle.pop() if self._idle else self._built_anew(seed)
         try:
             yield model
@@ -69,6 +94,7 @@ class TrainerPool:
         return min(room, self._chunk or room)
 
     def backward(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
+        """`differentiating`, for a client that is in no cohort."""
         return alone(self.trainer.clip.text, self.differentiating(classes, batch, labels))
 
     def differentiating(self, classes: Classes, batch: Batch, labels: Tensor) -> Routine[Tensor]:
@@ -78,7 +104,7 @@ class TrainerPool:
 
         def add_up(class_features: Tensor | None) -> Tensor:
             size, losses = self._chunk_size(classes), []
-            with self._knowing(class_features):
+            with self._with_class_features(class_features):
                 for first in range(0, len(batch), size):
                     rows = slice(first, first + size)
                     loss = self.trainer.loss(classes, batch[rows], labels[rows]).sum() / len(batch)
@@ -95,7 +121,7 @@ class TrainerPool:
         return self.trainer.make_server(shared, by_size, seed) if self._mode == "federated" else FedAvg(shared, by_size)
 
     def logits(self, state: Tensors, classes: Classes, batch: Batch, whole: Batch | None = None) -> Tensor:
-        """`whole` is the test set, if the batch is only a part of it."""
+        """[N, C], from the model with this `state`. `whole` is the test set, if the batch is only a part of it."""
         return self.trainer.clip.budget.retrying(partial(self._logits, state, classes, batch, whole or batch))
 
     @torch.no_grad()
@@ -104,11 +130,14 @@ class TrainerPool:
         trainer, size = self.trainer.eval(), self._chunk_size(classes)
         trainer.observe(whole)
         firsts = progress("Scoring", "chunk", range(0, len(batch), size), delay=2)
-        with self._knowing(trainer.learned_class_features(classes) if trainer.can_share_text_calls() else None):
+        with self._with_class_features(
+            trainer.learned_class_features(classes) if trainer.can_share_text_calls() else None
+        ):
             return torch.cat([trainer.logits(classes, batch[first : first + size]) for first in firsts])
 
     @torch.no_grad()
     def prompt(self, state: Tensors, classes: Classes) -> Prompt | None:
+        """The prompt of the model with this `state`, if the trainer has one."""
         self.load(state)
         self.trainer.eval()
         prompt = self.trainer.prompt(classes)
@@ -116,7 +145,7 @@ class TrainerPool:
 
     @torch.no_grad()
     def contexts(self, state: Tensors, classes: Classes) -> Tensors:
-        """Each is [M, D]. Of a context for each class, only the first is given."""
+        """The learned contexts by name, each [M, D]. Where each class has its own, only the first class's is given."""
         self.load(state)
         found = self.trainer.eval().tokens_to_inspect(classes)
         return {
@@ -126,7 +155,7 @@ class TrainerPool:
         }
 
     @contextmanager
-    def _knowing(self, class_features: Tensor | None) -> Iterator[None]:
+    def _with_class_features(self, class_features: Tensor | None) -> Iterator[None]:
         self.trainer.precomputed_class_features = class_features
         try:
             yield
@@ -135,8 +164,7 @@ class TrainerPool:
 
     def _built_anew(self, seed: int) -> "TrainerPool":
         like = self.trainer
-        with seeded_torch(seed, "initialisation"):
-            trainer = type(like)(like.clip, like.options, like.classnames).to(like.clip.device)
+        trainer = seeded_trainer(type(like), like.clip, like.options, like.classnames, seed)
         return TrainerPool(trainer, self._mode, self._chunk)
 
     def _chunk_size(self, classes: Classes) -> int:

@@ -1,6 +1,6 @@
 """A benchmark's YAML file."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -33,22 +33,34 @@ class Entry:
     run: str  # a trainer, one with +FT, or an adapter
     trainer: str  # whose preset applies, and which an adapter follows
     values: Values
-    after: str = ""  # the entry whose values, the chosen ones too, lie beneath its own
+    after: str = ""  # the entry whose values it inherits, including those chosen on validation
     candidates: tuple[Values, ...] = ()
     sweep: tuple[str, Any] | None = None  # the key and its value, if this is a point on a curve
 
 
 @dataclass(frozen=True)
 class Grid:
+    """A table to fill: each entry on each dataset, over the seeds."""
+
     name: str
     title: str
     preset: str
     datasets: tuple[str, ...]
     seeds: tuple[int, ...]
     values: Values
-    within: float | None  # makes it a check: how near the published figures its own must be
+    within: float | None  # if set, the grid is a check: its figures must be this near the published ones
     entries: tuple[Entry, ...]
     overrides: Values  # from the command line; they win over all else
+
+    def amended(self, datasets: Sequence[str] | None, seeds: str | None, preset: str | None, no_choice: bool) -> "Grid":
+        """With the command line's flags in place of its own fields."""
+        return replace(
+            self,
+            datasets=tuple(dict.fromkeys(datasets or self.datasets)),
+            seeds=self.seeds if seeds is None else seeds_in(seeds),
+            preset=preset or self.preset,
+            entries=tuple(replace(entry, candidates=()) if no_choice else entry for entry in self.entries),
+        )
 
 
 def read_grid(name: str, overrides: Values) -> Grid:
@@ -84,7 +96,7 @@ def _locate(name: str, folder: Path) -> Path:
 
 
 def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """Its fields, over those of the grid that it extends."""
+    """The file's fields. Those that it lacks come from the grid that it extends."""
     if path.resolve() in extended_by:
         raise UserError(f"{path.name} extends itself; drop one `extends`")
     tree = _fields(load_yaml(path), _FIELDS, path.name)
@@ -99,7 +111,7 @@ def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
 
 
 def _methods(given: Any) -> _Methods:
-    """From a mapping, or a list of names and mappings."""
+    """The `methods` field, which is a mapping, or a list of names and mappings."""
     methods: _Methods = {}
     for item in _as_list(given):
         for label, fields in (item if isinstance(item, Mapping) else dict.fromkeys(_listed(item))).items():
@@ -110,7 +122,7 @@ def _methods(given: Any) -> _Methods:
 
 
 def _inheriting(own: _Methods, base: _Methods) -> _Methods:
-    """A grid's methods, and those of its base that they come after. One that both have takes fields from both."""
+    """A grid's methods, plus any in its base that they name as `after`. A method in both takes fields from both."""
     methods = base | {label: base.get(label, {}) | fields for label, fields in own.items()}
     needed = set(own or base)
     for label in reversed(methods):

@@ -1,26 +1,23 @@
 """One run of a grid, in a folder that is named after its settings. Any grid that asks for it again finds it there."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
 from yacs.config import CfgNode
 
 from fed.data.dataset import data_root
-from fed.evaluation.protocols import check_protocol
 from fed.federation.trainer import Trainer
 from fed.grids.grid import Entry
-from fed.runs.folder import RESULTS, keys_of
-from fed.runs.method import check_adapters
+from fed.runs.identity import keys_of
+from fed.runs.layout import RESULTS
+from fed.runs.lineup import check_config
 from fed.settings.config import resolve
-from fed.settings.dataset_names import count_datasets
 from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
 from fed.settings.stages import of_fine_tuning, of_row, of_training
 from fed.settings.values import Values, flatten
 from fed.utils.errors import UserError, unknown
-from fed.utils.files import FORMAT, read_json, write_bytes
+from fed.utils.files import read_json, write_yaml
 from fed.utils.hashing import digest
 
 _LONGEST_NAME = 60
@@ -45,12 +42,13 @@ class Job:
 
     @property
     def stages(self) -> tuple[str, ...]:
-        """What it has in common with other jobs, as patterns under its trainer's folder, the fuller first."""
+        """Glob patterns for the runs that it could copy from: first those with its fine-tuning, then its training."""
         seed = self.folder.name
         fuller = (f"{self.tuning}-*/{seed}",) if self.tuning else ()
         return (*fuller, f"*/{seed}") if self.trains else ()
 
     def finished_with(self, stage: str) -> Path | None:
+        """A finished run that matches this pattern of `stages`."""
         return min((file.parent for file in self.folder.parents[1].glob(f"{stage}/{RESULTS}")), default=None)
 
     def shares(self, stage: str, other: "Job") -> bool:
@@ -61,22 +59,17 @@ class Job:
         *_, row = read_json(self.folder / RESULTS)["methods"].values()
         return list(row.values())[-1]
 
-    def prepare(self) -> list[str]:
-        """Write its settings, and give the arguments of `fedprompt train`."""
-        file = self.folder / "job.yaml"
-        values = json.loads(json.dumps({"format": FORMAT, **self.values}))
-        write_bytes(file, yaml.safe_dump(values, allow_unicode=True, sort_keys=False).encode())
-        source = next(filter(None, map(self.finished_with, self.stages)), "")
-        flags = {"preset": self.preset, "config-file": file, "output-dir": self.folder, "model-dir": source}
-        return [f"--{flag}={value}" for flag, value in flags.items() if value]
+    def prepare(self) -> tuple[Path, str]:
+        """Write its settings. Returns their file, and a finished run to copy the training from, if there is one."""
+        write_yaml(file := self.folder / "job.yaml", self.values)
+        return file, str(next(filter(None, map(self.finished_with, self.stages)), ""))
 
 
 def make_job(entry: Entry, dataset: str, seed: int, values: Values, preset: str, root: Path) -> Job:
-    """Refuses whatever can be refused without reading data or weights."""
+    """The run for one entry, dataset and seed. It is checked as far as can be without reading data or weights."""
     values = values | _only_row(entry) | {"DATASET.NAME": dataset, "SEED": seed}
     cfg = resolve(values, preset)
-    check_protocol(cfg, count_datasets(cfg.DATASET.NAME))
-    check_adapters(cfg)
+    check_config(cfg)
     if entry.run.endswith("+FT") and not cfg.FED.FINETUNE_EPOCHS:
         raise UserError(f"{entry.run} needs some fine-tuning; set FED.FINETUNE_EPOCHS")
     kind = TRAINER_REGISTRY.get(cfg.TRAINER.ROWS)
@@ -114,7 +107,7 @@ def _only_row(entry: Entry) -> Values:
 
 
 def _comparable(cfg: CfgNode) -> Values:
-    """With the places of its data and weights, which must be the same from any working folder."""
+    """The keys that name a job's folder, with the paths of its data and weights made absolute."""
     keys, backbone = keys_of(cfg), Path(cfg.MODEL.BACKBONE.NAME).expanduser()
     if cfg.MODEL.BACKBONE.NAME and backbone.exists():
         keys["MODEL.BACKBONE.NAME"] = str(backbone.resolve())

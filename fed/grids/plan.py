@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fed.grids.grid import Entry, Grid
 from fed.grids.jobs import Job, make_job
+from fed.settings.keys import all_options
 from fed.settings.values import Values, spelt
 from fed.utils.errors import UserError
 
@@ -19,7 +20,7 @@ class Cell:
     entry: Entry
     dataset: str
     trials: tuple[Job, ...] = ()  # one for each candidate, on the validation split of the first seed
-    chosen: Values | None = None  # None while a choice, its own or one beneath it, is open
+    chosen: Values | None = None  # None until its own choice, and any that it inherits, is made
     runs: tuple[Job, ...] = ()  # one for each seed
 
 
@@ -43,7 +44,7 @@ class Plan:
                 raise UserError(f"the datasets {other} and {dataset} have the same name; rename the folder of one")
 
     def cells(self, diverged: Collection[Path] = ()) -> Iterator[Cell]:
-        """As far as the finished runs settle them. A candidate drops out only if its run has `diverged`."""
+        """Every cell, with the runs that are known so far. A candidate drops out only if its run has `diverged`."""
         for dataset in self.grid.datasets:
             settled = {"": self.grid.values}
             for entry in self.grid.entries:
@@ -60,6 +61,7 @@ class Plan:
                 yield Cell(entry, dataset, trials, chosen, runs)
 
     def waiting(self, failed: Collection[Path], diverged: Collection[Path]) -> list[Job]:
+        """The runs that are known and still to do."""
         jobs = {job.folder: job for cell in self.cells(diverged) for job in (*cell.trials, *cell.runs)}
         return [job for folder, job in jobs.items() if not job.is_done and folder not in failed]
 
@@ -82,17 +84,17 @@ class Plan:
 
 
 def _check_overrides(entry: Entry, overrides: Values) -> None:
-    """The command line must win, and cannot where a method tries several values."""
+    """Refuse a key on the command line that would give all of a method's candidates the same value."""
     varied = {key: "drop it, or pass --no-choice" for candidate in entry.candidates for key in candidate}
     varied |= {entry.sweep[0]: "drop it"} if entry.sweep else {}
+    options = all_options()
     for key, cure in varied.items():
-        is_rate = key.startswith("TRAINER.") and key.endswith(".LR")
-        if fixed := overrides.keys() & ({key, "OPTIM.LR"} if is_rate else {key}):
+        if fixed := overrides.keys() & {key, options[key].yielding_key(key) if key in options else key}:
             raise UserError(f"the command line fixes {fixed.pop()}, but {entry.label} varies {key}; {cure}")
 
 
 def _winner(entry: Entry, trials: tuple[Job, ...], diverged: Collection[Path]) -> Values | None:
-    """The first of the best."""
+    """The best candidate, the first if several tie. None until all have been scored or have diverged."""
     if not trials:
         return {}
     scored = [at for at, job in enumerate(trials) if job.is_done]

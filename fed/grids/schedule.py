@@ -16,6 +16,7 @@ Failures = dict[Path, str]  # by folder: the run, and what went wrong
 
 
 def run_plan(plan: Plan, workers: Workers) -> Failures:
+    """Do every run that is not done. One that fails does not stop the others."""
     failures: Failures = {}
     running: dict[Future[str], Job] = {}
     try:
@@ -26,7 +27,7 @@ def run_plan(plan: Plan, workers: Workers) -> Failures:
                     while len(running) < workers.slots and (job := _first_ready(waiting, running.values())):
                         waiting.remove(job)
                         bar.write(f"Running {job.title}")
-                        running[workers.start(job.prepare(), job.folder)] = job
+                        running[workers.start(job)] = job
                     for outcome in wait(running, return_when=FIRST_COMPLETED).done:
                         job = running.pop(outcome)
                         if not job.is_done:
@@ -39,12 +40,12 @@ def run_plan(plan: Plan, workers: Workers) -> Failures:
 
 
 def diverged(failures: Failures) -> list[Path]:
-    """Failures that are the settings' own. A lack of memory, say, tells nothing about a candidate."""
+    """The runs that failed through their settings. Another failure, such as a full disk, says nothing of those."""
     return [folder for folder, cause in failures.items() if re.search(r"(became|gave) NaN", cause)]
 
 
 def write_index(plan: Plan, cells: Sequence[Cell]) -> Path:
-    """The file that `fedprompt report` takes."""
+    """Write the file that `fedprompt report` takes, and return its path."""
 
     def described(cell: Cell) -> dict[str, Any]:
         scores = [job.score() if job.is_done else None for job in cell.trials]

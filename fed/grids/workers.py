@@ -2,40 +2,77 @@
 
 import logging
 import os
+import re
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Protocol
 
-import fed
+import torch
+
+from fed.grids.jobs import Job
+from fed.runs.reuse import Source
+from fed.runs.simulation import simulated_run
 from fed.settings.extensions import IMPORTED
+from fed.settings.values import names
+from fed.settings.yaml_files import read_yaml
 from fed.utils.errors import UserError
 
 CONSOLE = "console.txt"
 
 
-class Workers:
-    """Runs one job at a time, in this process. A job's future holds what went wrong, or nothing."""
+_CLUSTER_SLOTS = 16
+
+
+class Workers(Protocol):
+    """Runs up to `slots` jobs at once."""
+
+    slots: int
+
+    def start(self, job: Job) -> Future[str]:
+        """The future holds what went wrong, or an empty text."""
+
+    def stop(self) -> None:
+        """End whatever still runs."""
+
+
+def make_workers(gpus: list[str], jobs: int | None, slurm: str | None, root: Path) -> Workers:
+    """From the flags --gpus, --jobs and --slurm. `root` is the benchmark's folder."""
+    if jobs is not None and jobs < 1:
+        raise UserError(f"--jobs is {jobs}; it must be at least 1")
+    if slurm is not None:
+        if gpus:
+            raise UserError("the cluster chooses the GPUs; drop --gpus or --slurm")
+        return Cluster(jobs or _CLUSTER_SLOTS, root / "submitit", _parameters(slurm))
+    gpus = _devices(gpus)
+    slots = jobs or len(gpus) or 1
+    if slots == 1 and not gpus:
+        return ThisProcess()
+    return Processes([gpus[slot % len(gpus)] if gpus else "" for slot in range(slots)])
+
+
+class ThisProcess:
+    """Runs one job at a time, with its output in a file as the other workers have it."""
 
     slots = 1
 
-    def __init__(self, train: Callable[[list[str]], object]) -> None:
-        self._train = train
-
-    def start(self, arguments: list[str], folder: Path) -> Future[str]:
+    def start(self, job: Job) -> Future[str]:
         outcome: Future[str] = Future()
+        config_file, model_dir = job.prepare()
+        # A message on how much a run is about to write to the cache should not wait in a file.
         about_cache, terminal = logging.getLogger("fed.clip"), logging.StreamHandler(sys.stdout)
-        about_cache.addHandler(terminal)  # what a run is about to write there should not wait in a file
-        with (folder / CONSOLE).open("w", encoding="utf-8", errors="backslashreplace") as console:
+        about_cache.addHandler(terminal)
+        with (job.folder / CONSOLE).open("w", encoding="utf-8", errors="backslashreplace") as console:
             try:
                 with redirect_stdout(console):
-                    self._train(arguments)
+                    chosen = read_yaml(config_file) | {"OUTPUT_DIR": str(job.folder)}
+                    simulated_run(chosen, job.preset, Source(model_dir)).execute()
                 outcome.set_result("")
             except UserError as error:
                 print(f"fedprompt: error: {error}", file=console)
@@ -48,11 +85,11 @@ class Workers:
         return outcome
 
     def stop(self) -> None:
-        """End whatever still runs."""
+        """Nothing runs between calls."""
 
 
-class Processes(Workers):
-    """One for each of the `gpus`, which may repeat; an empty name leaves the choice of device as it is."""
+class Processes:
+    """Runs each job in a new process, with a slot for each of `gpus`. An empty name leaves the device to the run."""
 
     def __init__(self, gpus: Sequence[str]) -> None:
         self.slots, self._threads = len(gpus), ThreadPoolExecutor(len(gpus))
@@ -61,17 +98,18 @@ class Processes(Workers):
             self._free.put(gpu)
         self._running: list[subprocess.Popen[bytes]] = []
 
-    def start(self, arguments: list[str], folder: Path) -> Future[str]:
+    def start(self, job: Job) -> Future[str]:
         gpu, cores = self._free.get(), max(1, (os.cpu_count() or 1) // self.slots)
         environment = {"OMP_NUM_THREADS": str(cores), **os.environ, **({"CUDA_VISIBLE_DEVICES": gpu} if gpu else {})}
-        with (folder / CONSOLE).open("wb") as console:
-            process = subprocess.Popen(_command(arguments), stdout=console, stderr=console, env=environment)
+        command = _command(job)
+        with (job.folder / CONSOLE).open("wb") as console:
+            process = subprocess.Popen(command, stdout=console, stderr=console, env=environment)
         self._running.append(process)
 
         def wait() -> str:
             status = process.wait()
             self._free.put(gpu)
-            return _cause(status, folder)
+            return _cause(status, job.folder)
 
         return self._threads.submit(wait)
 
@@ -81,8 +119,8 @@ class Processes(Workers):
         self._threads.shutdown()
 
 
-class Cluster(Workers):
-    """`parameters` are submitit's, and `cluster` may name its local executor in place of SLURM."""
+class Cluster:
+    """Submits each job to SLURM. `parameters` are submitit's, where `cluster` may name its local executor instead."""
 
     def __init__(self, slots: int, logs: Path, parameters: Mapping[str, Any]) -> None:
         if not find_spec("submitit"):
@@ -98,20 +136,20 @@ class Cluster(Workers):
         self.slots, self._threads = slots, ThreadPoolExecutor(slots)
         self._running: list[Any] = []
 
-    def start(self, arguments: list[str], folder: Path) -> Future[str]:
+    def start(self, job: Job) -> Future[str]:
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
         try:
-            job = self._executor.submit(_run_on_node, _command(arguments), folder, Path.cwd())
+            submitted = self._executor.submit(_run_on_node, _command(job), job.folder, Path.cwd())
         except FailedJobError as error:
             raise UserError(f"the cluster took no job ({error}); check --slurm") from error
-        self._running.append(job)
+        self._running.append(submitted)
 
         def wait() -> str:
             try:
-                return job.result()
+                return submitted.result()
             except UncompletedJobError:
-                return f"cluster job {job.job_id} ended as {job.state}; see {job.paths.stderr}"
+                return f"cluster job {submitted.job_id} ended as {submitted.state}; see {submitted.paths.stderr}"
 
         return self._threads.submit(wait)
 
@@ -127,11 +165,15 @@ def _run_on_node(command: list[str], folder: Path, cwd: Path) -> str:
         return _cause(subprocess.run(command, stdout=console, stderr=console, cwd=cwd).returncode, folder)
 
 
-def _command(arguments: list[str]) -> list[str]:
-    """Of this very copy of fedprompt, which in a checkout need not be the installed one."""
-    script = Path(fed.__file__).parents[1] / "train.py"
+def _command(job: Job) -> list[str]:
+    """The job as a `train` command of this very copy of fedprompt, which in a checkout may not be the installed one."""
+    config_file, model_dir = job.prepare()
+    flags = {"preset": job.preset, "config-file": config_file, "output-dir": job.folder, "model-dir": model_dir}
+    arguments = [f"--{flag}={value}" for flag, value in flags.items() if value]
+    package = Path(__file__).parents[1]
+    script = package.parent / "train.py"
     imports = [f"--import={module}" for module in IMPORTED]
-    is_checkout = not (Path(fed.__file__).parent / "trainers").is_dir()
+    is_checkout = not (package / "trainers").is_dir()
     return [sys.executable, *([str(script)] if is_checkout else ["-P", "-m", "fed", "train"]), *imports, *arguments]
 
 
@@ -140,3 +182,24 @@ def _cause(status: int, folder: Path) -> str:
         return f"ended by signal {-status}" if status else ""
     *_, last = ["", *(folder / CONSOLE).read_text("utf-8", "replace").strip().splitlines()]
     return last.removeprefix("fedprompt: error: ") or f"ended with status {status}"
+
+
+def _devices(gpus: list[str]) -> list[str]:
+    """The GPUs as CUDA_VISIBLE_DEVICES names them. With a wrong name, a run would silently use the CPU."""
+    numbers = list(map(str, range(torch.cuda.device_count()))) if gpus else []
+    if wrong := [gpu for gpu in gpus if gpu not in numbers]:
+        cure = f"list some of {','.join(numbers)}" if numbers else "none is visible, so use --jobs instead"
+        raise UserError(f"--gpus names {wrong[0]!r}, which is no GPU here; {cure}")
+    visible = names(os.environ.get("CUDA_VISIBLE_DEVICES", "")) or numbers
+    return [visible[int(gpu)] for gpu in gpus]
+
+
+def _parameters(given: str) -> dict[str, object]:
+    """A comma with no NAME= after it belongs to a value, as in slurm_partition=a,b."""
+    parameters: dict[str, object] = {}
+    for pair in filter(None, re.split(r",\s*(?=\w+=)", given)):
+        name, is_pair, value = pair.partition("=")
+        if not is_pair:
+            raise UserError(f"--slurm is {given!r}; write NAME=VALUE pairs, as in slurm_partition=gpu,timeout_min=600")
+        parameters[name] = int(value) if value.isdecimal() else value
+    return parameters

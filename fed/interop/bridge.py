@@ -1,6 +1,5 @@
 """Our engine as a trainer of Dassl's: its config and datasets in, our run out."""
 
-import json
 import logging
 import random
 import sys
@@ -16,58 +15,76 @@ from yacs.config import CfgNode
 
 from fed.data.loading import dataset_class, load_dataset
 from fed.data.subsets import by_label, few_shot
-from fed.interop.wrapped import Federated, Host, WrappedMethod
-from fed.runs.method import Method
-from fed.runs.run import Experiment
+from fed.interop.wrapped import Federated
+from fed.interop.wrapping import Host, wrapped_clients
+from fed.runs.local_clients import LocalClients
+from fed.runs.reuse import Source
+from fed.runs.run import Run
+from fed.runs.simulation import Simulation
 from fed.settings.config import WRAPPER, dassl_values, resolve
 from fed.settings.dassl_keys import DASSL_OPTIONS, NO_BEARING, refuse_unhonoured
 from fed.settings.keys import all_options, engine_keys
 from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
-from fed.settings.values import Values, changed, flatten, method_node, names, nest
+from fed.settings.stages import WRAPPED_PREFIX
+from fed.settings.values import Values, as_stored, changed, flatten, method_node, names, nest
 from fed.settings.yaml_files import read_yaml
 from fed.utils.errors import UserError, ending_cleanly
+from fed.utils.log import Log
+from fed.utils.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
 _OF_A_HOST_DATASET = ("SEED", "DATASET.NAME", "DATASET.NUM_SHOTS", "DATASET.SUBSAMPLE_CLASSES")
 _SCHEDULE = ("OPTIM.LR", "OPTIM.LR_SCHEDULER", "OPTIM.WARMUP_EPOCH", "OPTIM.WARMUP_TYPE", "OPTIM.WARMUP_CONS_LR")
-# How the keys start that a wrapped trainer reads by itself, bar the schedule's, which the round loop takes over.
+# Prefixes of the keys that a wrapped trainer reads, and of those among them that our round loop takes over.
 _OF_A_WRAPPED_TRAINER = ("INPUT.", "OPTIM.", "DATALOADER.", "MODEL.HEAD.")
 _OF_THE_LOOP = ("OPTIM.LR", "OPTIM.WARMUP_", "OPTIM.STEPSIZE", "OPTIM.GAMMA", "OPTIM.MAX_EPOCH")
 
 
 class _Hosted:
-    """All that CoOp's train.py asks of a trainer."""
+    """One of our trainers as CoOp's train.py, the host, sees it."""
 
     def __init__(self, cfg: CfgNode) -> None:
         self._host_cfg = cfg
         self._model_dir: str = ""
         self._epoch: int | None = None
         self._datasets: dict[str, tuple[str, Any]] = {}
-        host_log = getattr(getattr(sys.stdout, "file", None), "name", None)
+        host_log = getattr(getattr(sys.stdout, "file", None), "name", None)  # Dassl's logger replaces sys.stdout
+        self._host_log = Path(host_log) if host_log else None
+        self._messages, self._stopwatch = Log(logging.DEBUG if host_log else logging.INFO), Stopwatch()
         with ending_cleanly():
-            chosen = _chosen_by_user(cfg)
+            self._chosen = chosen = _chosen_by_user(cfg)
             self._dataset_keys = {key: chosen.pop(key) for key in dassl_values(chosen) if key.startswith("DATASET.")}
             resolved = resolve(chosen, host_datasets=HOST_DATASETS.registered_names())
-            log_file = Path(host_log) if host_log else None
-            self._experiment = Experiment(resolved, chosen, self._load_dataset, log_file, self._make_method)
+            with self._messages.listening(), self._stopwatch.timing("set-up"):
+                self._backend = Simulation.load(resolved, self._load_dataset, self._make_clients)
 
     def train(self) -> None:
-        with ending_cleanly():
-            self._experiment.run(self._model_dir, epoch=self._epoch)
+        self._execute(eval_only=False)
 
     def test(self) -> None:
-        with ending_cleanly():
-            self._experiment.run(self._model_dir, eval_only=True, epoch=self._epoch)
+        self._execute(eval_only=True)
 
     def load_model(self, directory: str, epoch: int | None = None) -> None:
         self._model_dir, self._epoch = directory, epoch
 
-    def _make_method(self, cfg: CfgNode, name: str, *shared: Any) -> Method:
+    def _execute(self, eval_only: bool) -> None:
+        source = Source(self._model_dir, eval_only, self._epoch)
+        with ending_cleanly():
+            Run(
+                self._backend,
+                self._chosen,
+                source,
+                messages=self._messages,
+                stopwatch=self._stopwatch,
+                host_log=self._host_log,
+            ).execute()
+
+    def _make_clients(self, cfg: CfgNode, name: str, *shared: Any) -> LocalClients:
         if TRAINER_REGISTRY.get(name) is not Federated:
-            return Method(cfg, name, *shared)
+            return LocalClients.of_trainer(cfg, name, *shared)
         host = Host(self._host_cfg, _wrapped_settings(self._host_cfg), self._datasets)
-        return WrappedMethod(host, cfg, name, *shared)
+        return wrapped_clients(host, cfg, name, *shared)
 
     def _load_dataset(self, cfg: CfgNode) -> Any:
         name = cfg.DATASET.NAME
@@ -94,7 +111,7 @@ class _Hosted:
                 raise UserError(f"{name} does not read DATASET.SUBSAMPLE_CLASSES; use PROTOCOL coop_base2new instead")
         if 0 < shots < max(map(len, by_label(dataset.train_x).values())):
             log.warning(f"{name} does not read DATASET.NUM_SHOTS, so fedprompt draws its {shots} shots.")
-            dataset._train_x = few_shot(dataset.train_x, shots, random.Random(cfg.SEED))
+            dataset._train_x = few_shot(dataset.train_x, shots, random.Random(cfg.SEED))  # noqa: SLF001
         elif shots > 0 and self._host_cfg.SEED < 0:
             log.warning(f"With no --seed above 0, {name}'s shots are not those that the checkout's own trainers get.")
         return dataset
@@ -110,21 +127,20 @@ class _Hosted:
 
 
 def install() -> None:
+    """Offer our trainers and keys to Dassl, now and whenever a user registers more."""
     TRAINER_REGISTRY.register(Federated)
     _offer()
     for registry in (TRAINER_REGISTRY, ADAPTER_REGISTRY, DATASET_REGISTRY):
         registry.listeners.append(_offer)
 
     # The host's names win, whatever the import order: its own CoOp may register after ours.
-    register = HOST_TRAINERS._do_register
+    register = HOST_TRAINERS._do_register  # noqa: SLF001
 
     def register_over_ours(name: str, obj: Any, force: bool = False) -> None:
-        is_ours = name in HOST_TRAINERS.registered_names() and _Hosted in getattr(
-            HOST_TRAINERS.get(name), "__mro__", ()
-        )
-        register(name, obj, force=force or is_ours)
+        existing = HOST_TRAINERS.get(name) if name in HOST_TRAINERS.registered_names() else None
+        register(name, obj, force=force or (isinstance(existing, type) and issubclass(existing, _Hosted)))
 
-    HOST_TRAINERS._do_register = register_over_ours
+    HOST_TRAINERS._do_register = register_over_ours  # noqa: SLF001
 
 
 def _offer() -> None:
@@ -174,20 +190,20 @@ def _only_the_wrapped_reads(key: str) -> bool:
 
 
 def _wrapped_settings(cfg: CfgNode) -> Values:
-    """So that a run folder refuses a wrapped trainer with other keys of its own."""
+    """The values that only the wrapped trainer reads. They join the run's settings, so that a change is noticed."""
     options, defaults = all_options(), flatten(HOST_DEFAULTS)
     read = {
-        f"Dassl's {key}": value
+        WRAPPED_PREFIX + key: value
         for key, value in flatten(cfg).items()
         if (key not in options or _only_the_wrapped_reads(key))
         and key not in (*engine_keys(lambda option: option.may_change), *NO_BEARING)
         and (key not in defaults or value != defaults[key])
     }
-    return json.loads(json.dumps(read))
+    return as_stored(read)
 
 
 def _keys_on_command_line() -> set[str]:
-    """The host hands over only the merged config, which cannot show that a default was asked for by name."""
+    """The keys on the command line and in its YAML files. The merged config cannot show one set to its default."""
     keys = set(sys.argv[1:])
     for argument in sys.argv[1:]:
         path = Path(argument.rpartition("=")[2])

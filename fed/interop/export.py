@@ -4,8 +4,7 @@ import shlex
 from pathlib import Path
 
 from fed.runs import coop_checkpoints
-from fed.runs.folder import RESULTS
-from fed.runs.method import CHECKPOINT
+from fed.runs.layout import CHECKPOINT, RESULTS
 from fed.runs.stored import StoredRun
 from fed.settings.config import WRAPPER
 from fed.settings.registry import TRAINER_REGISTRY
@@ -17,7 +16,8 @@ _META_NET = {f"meta_net.linear{layer}.{part}" for layer in (1, 2) for part in ("
 _STOCK_TENSORS = {"CoOp": {"ctx"}, "CoCoOp": {"ctx", *_META_NET}}
 
 
-def export_for_coop(folder: Path, destination: Path, method: str, client: str) -> None:
+def export_for_coop(folder: Path, destination: Path, method: str, client: str) -> list[str]:
+    """Write the checkpoint into `destination`. Returns what to tell the user, with the flags that score it."""
     if not (folder / RESULTS).is_file():
         raise UserError(f"{folder} holds no finished run; give the folder that holds {RESULTS}")
     run = StoredRun(folder)
@@ -37,14 +37,16 @@ def export_for_coop(folder: Path, destination: Path, method: str, client: str) -
     if destination.is_file() or any(coop_checkpoints.find(destination / model) for model in by_model):
         raise UserError(f"{destination} is a file, or holds a checkpoint already; name another folder")
     origin = record["settings"]["backbone"], values["PROTOCOL"]
+    lines = []
     for model, state in by_model.items():
-        print(f"Wrote {coop_checkpoints.write(destination / model, state, epoch, *origin)}")
+        lines.append(f"Wrote {coop_checkpoints.write(destination / model, state, epoch, *origin)}")
     if values["PROTOCOL"] == "BRFL" and values["FED.PARTITION"] != "domain":
-        print(
+        lines.append(
             "It was trained under BRFL, on some of its dataset's official test images, so a score on those is unfair."
         )
     flags = shlex.join(["--trainer", trainer, "--eval-only", "--model-dir", str(destination.resolve())])
-    print(f"To score it, add these to CoOp's train.py, with the same backbone:\n  {flags} --load-epoch {epoch} {keys}")
+    lines.append("To score it, add these to CoOp's train.py, with the same backbone:")
+    return [*lines, f"  {flags} --load-epoch {epoch} {keys}"]
 
 
 def _method(run: Path, methods: list[str], asked: str) -> str:
@@ -68,7 +70,7 @@ def _by_registered_model(tensors: Tensors) -> dict[str, Tensors]:
 
 
 def _stock_trainer(method: str, node: str, tensors: Tensors) -> str:
-    """Equal names are not enough: FedOTP's `ctx`, say, is scored in quite another way."""
+    """CoOp's trainer that scores these tensors as ours does. Their names do not tell: FedOTP has a `ctx` too."""
     kinds = [TRAINER_REGISTRY.get(name) for name in TRAINER_REGISTRY.registered_names()]
     declared = [kind.coop_equivalent for kind in kinds if kind.config_node() == node]
     if not declared:
@@ -79,7 +81,7 @@ def _stock_trainer(method: str, node: str, tensors: Tensors) -> str:
 
 
 def _stock_keys(stock: str, tensors: Tensors, values: Values, node: str) -> str:
-    """What CoOp must be told, since its checkpoints do not say."""
+    """The config keys that CoOp needs in order to load the checkpoint, which does not record them."""
     keys: Values = {"N_CTX": tensors["ctx"].shape[-2], "CTX_INIT": "''"}
     if stock == "CoOp":
         keys |= {"CSC": tensors["ctx"].ndim == 3, "CLASS_TOKEN_POSITION": values[f"{node}.CLASS_TOKEN_POSITION"]}

@@ -28,7 +28,7 @@ from fed.utils.tensor_files import Tensors
 _NUMBER = "#"  # marks an optimiser's slot that is no tensor
 
 
-class Pool:
+class SharedWeights:
     """Keeps one copy of tensors that are equal, so that all clients together hold one CLIP."""
 
     def __init__(self) -> None:
@@ -43,25 +43,31 @@ class Pool:
 
 
 class Instance:
-    def __init__(self, cfg: CfgNode, classnames: Sequence[str], examples: Sequence[Example], pool: Pool) -> None:
+    """The Dassl trainer that `cfg` names, built on these examples. Its frozen weights go into `pool`."""
+
+    def __init__(
+        self, cfg: CfgNode, classnames: Sequence[str], examples: Sequence[Example], pool: SharedWeights
+    ) -> None:
         self.name: str = cfg.TRAINER.NAME
         dataset = _dataset(classnames, examples)
         # Under the dataset's own name, by which trainers look up its template.
-        with patch.dict(DATASET_REGISTRY._obj_map, {cfg.DATASET.NAME: lambda _: dataset}):
+        with patch.dict(DATASET_REGISTRY._obj_map, {cfg.DATASET.NAME: lambda _: dataset}):  # noqa: SLF001
             set_random_seed(cfg.SEED)
             self._trainer = trainer = TRAINER_REGISTRY.get(self.name)(cfg)
         self.random_state = torch.get_rng_state()  # as it is when Dassl's own training starts
         self.preprocess: Callable[[Image.Image], Tensor] = trainer.test_loader.dataset.transform
-        trainer.update_lr = lambda names=None: None  # the rate goes by round, whoever has had a turn
+        trainer.update_lr = lambda names=None: None  # our round loop sets the rate
 
-        self._optimisers = {name: optimiser for name, optimiser in trainer._optims.items() if optimiser is not None}
+        registered = trainer._optims  # noqa: SLF001
+        self._optimisers = {name: optimiser for name, optimiser in registered.items() if optimiser is not None}
         groups = [group for optimiser in self._optimisers.values() for group in optimiser.param_groups]
         self._multipliers = [group["lr"] / cfg.OPTIM.LR if cfg.OPTIM.LR else 1.0 for group in groups]
         stepped = {id(parameter) for group in groups for parameter in group["params"] if parameter.requires_grad}
         attributes = {name: value for name, value in vars(trainer).items() if isinstance(value, nn.Module)}
-        self._modules = nn.Module()  # which names each tensor once, after a registered model where it is in one
-        self._modules._modules.update(trainer._models)
-        self._modules._modules.update({f"self_{name}": module for name, module in attributes.items()})
+        # One module for all, so that each tensor is named once: after a registered model, if it is in one.
+        self._modules = nn.Module()
+        models = trainer._models | {f"self_{name}": module for name, module in attributes.items()}  # noqa: SLF001
+        self._modules._modules.update(models)  # noqa: SLF001
         parameters = dict(self._modules.named_parameters())
         self.parameters = {name: parameter for name, parameter in parameters.items() if id(parameter) in stepped}
         self._frozen = [parameter for name, parameter in parameters.items() if name not in self.parameters]
@@ -81,7 +87,7 @@ class Instance:
             buffer.copy_(value)
 
     def changed_buffers(self) -> Tensors:
-        """Most are token embeddings that never change, and would make up nearly all of a checkpoint."""
+        """The buffers that training has changed. The others, such as token embeddings, would swell a checkpoint."""
         first, buffers = self._first_buffers, self._modules.named_buffers()
         return {name: one.clone() for name, one in buffers if name not in first or not torch.equal(one, first[name])}
 
@@ -164,8 +170,8 @@ def _dataset(classnames: Sequence[str], examples: Sequence[Example]) -> DatasetB
     items = [Datum(_file_of(one.picture), one.label, one.domain, classnames[one.label]) for one in examples]
     dataset = DatasetBase(train_x=items, test=items)  # Dassl needs some test list, and we never run its test
     # Dassl would take these from the training images, among which a client lacks most classes.
-    dataset._num_classes, dataset._classnames = len(classnames), list(classnames)
-    dataset._lab2cname = dict(enumerate(classnames))
+    dataset._num_classes, dataset._classnames = len(classnames), list(classnames)  # noqa: SLF001
+    dataset._lab2cname = dict(enumerate(classnames))  # noqa: SLF001
     return dataset
 
 

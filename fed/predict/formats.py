@@ -1,64 +1,42 @@
-"""`fedprompt predict`."""
+"""The files of `fedprompt predict`: its list of classes, and its predictions as text, CSV or JSON."""
 
-import argparse
 import csv
 import io
 import json
 import os
 import re
-import sys
 from pathlib import Path
 
 from tabulate import tabulate
 
-from fed.cli.output import Output
-from fed.predict.predictor import Predictions, Predictor
+from fed.predict.predictor import Predictions
 from fed.settings.values import names
 from fed.utils.errors import UserError
 from fed.utils.files import FORMAT, write_bytes
+from fed.utils.output import Output
 from fed.utils.text import no_formula, printable, read_text
 
-_SUFFIXES = {".txt": "text", ".csv": "csv", ".json": "json"}
 _EARLIER_OUTPUT = re.compile(rb'(\xef\xbb\xbf)?path[ ,]+label[ ,]+probability|\{\s+"format": \d+,\s+"predictions"|\Z')
 
 
-def predict(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    """Label images with a finished run, or with an export."""
-    parser.add_argument("run", help="a run folder, or a file that `fedprompt export` wrote")
-    parser.add_argument("images", nargs="+", metavar="IMAGES", help="files, and folders with images at any depth")
-    parser.add_argument("--client", default="", help="a site or a client's number, in place of the global model")
-    parser.add_argument("--method", default="", help="which, if the run trained several")
-    parser.add_argument("--adapter", default="", help="adapt to these images first, as one stream")
-    parser.add_argument("--classes", default="", help="other names: a comma list, or a file with one on each line")
-    parser.add_argument("--top-k", type=int, default=1, metavar="K", help="how many classes to give for each image")
-    parser.add_argument("--backbone", default="", help="where the same weights are now")
-    parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="a config key")
-    parser.add_argument("--skip-unreadable", action="store_true", help="list such images, and go on")
-    Output.add_flags(parser, _SUFFIXES)
-    args = parser.parse_intermixed_args(arguments)
-    output = Output.chosen(args, _SUFFIXES)
-    if output.file:
-        _require_writable(output.file)
-
-    choices = {name: getattr(args, name) for name in ("client", "method", "adapter", "backbone")}
-    predictor = Predictor(args.run, classes=_classes(args.classes), settings=dict(args.set), **choices)
-    predictions = predictor.predict(args.images, top_k=args.top_k, skip_unreadable=args.skip_unreadable)
-    adapted = f"adapted by {args.adapter}" if args.adapter else "with no adapter"
-    print(f"Labelled by {predictor.portable.whose()}, {adapted}.", file=sys.stderr)
+def write_predictions(predictions: Predictions, output: Output) -> None:
     text = {"text": _as_text, "csv": _as_csv, "json": _as_json}[output.style](predictions)
     output.write(text, *_readings(predictions))
 
 
-def _require_writable(output: Path) -> None:
-    """Found out now, and not after all the work."""
-    if output.exists() and not (output.is_file() and _EARLIER_OUTPUT.match(output.read_bytes())):
-        raise UserError(f"{output} exists, and holds no earlier predictions; name another file")
-    trial = output.with_name(f".{output.name}.trial")
+def check_output(output: Output) -> None:
+    """Refuse, before all the work, a file that cannot be written or that holds anything but predictions."""
+    if not (file := output.file):
+        return
+    if file.exists() and not (file.is_file() and _EARLIER_OUTPUT.match(file.read_bytes())):
+        raise UserError(f"{file} exists, and holds no earlier predictions; name another file")
+    trial = file.with_name(f".{file.name}.trial")
     write_bytes(trial, b"")
     trial.unlink()
 
 
-def _classes(given: str) -> list[str]:
+def read_classes(given: str) -> list[str]:
+    """The names of --classes: a comma list, or a file with one on each line."""
     file = Path(given)
     if not os.path.isfile(file):  # noqa: PTH113  since Path's own fails on a list too long to be a file's name
         if given and len(names(given)) < 2:

@@ -1,6 +1,5 @@
-"""`fedprompt inspect`."""
+"""A look inside a run folder, finished or not."""
 
-import argparse
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
@@ -11,12 +10,15 @@ from torch.nn import functional as F
 
 from fed.clip.backbone import Backbone
 from fed.evaluation.metrics import summed
+from fed.evaluation.scoring import SCORES
 from fed.evaluation.table import heading, table
+from fed.federation.client import PERSONALISED
 from fed.federation.loop import rounds_done
-from fed.predict.predictor import Predictor
-from fed.runs.folder import is_in_use, only_keys
-from fed.runs.method import CHECKPOINT
+from fed.predict.model import LoadedModel
+from fed.runs.folder import is_in_use
+from fed.runs.layout import CHECKPOINT
 from fed.runs.stored import StoredRun
+from fed.settings.stages import HASHES
 from fed.utils.errors import UserError, unknown
 from fed.utils.files import read_json
 from fed.utils.text import printable
@@ -24,40 +26,37 @@ from fed.utils.text import printable
 _WORST_CLASSES, _NEAREST_WORDS = 5, 5
 
 
-def inspect_run(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    """Show a run's settings and state, its clients, where it does worst, and the words nearest its tokens."""
-    parser.add_argument("run", type=Path, help="a run folder, finished or not")
-    parser.add_argument("--row", default="", help="which row of its table (default: the named trainer's last)")
-    parser.add_argument("--client", default="", help="a site or a client's number, for its own classes and tokens")
-    parser.add_argument("--backbone", default="", help="where the run's weights are now")
-    args = parser.parse_args(arguments)
-    run = StoredRun(args.run.expanduser())
-    client = args.client and run.client(args.client)
-    row = _row(run, args.row) if run.is_finished else ""
+def describe_run(folder: Path, row: str = "", client: str = "", backbone: str = "") -> Iterator[str]:
+    """The sections of `fedprompt inspect`, whose flags are the arguments. The last ones need the backbone."""
+    run = StoredRun(folder)
+    number = client and run.client(client)
+    row = _row(run, row) if run.is_finished else ""
 
-    settings = {"backbone": run.backbone, "dataset": run.values["DATASET.NAME"]} | only_keys(run.record["settings"])
-    settings.pop("DATASET.NAME", None)
-    _show("Settings, where they are not the defaults", _table(settings.items(), (), "plain"))
-    _show("State", "\n".join(_state(run)))
+    settings = {"backbone": run.backbone, "dataset": run.values["DATASET.NAME"]}
+    settings |= {key: value for key, value in run.record["settings"].items() if key not in (*HASHES, "DATASET.NAME")}
+    yield _section("Settings, where they are not the defaults", _table(settings.items(), (), "plain"))
+    yield _section("State", "\n".join(_state(run)))
     if not row:
-        _show("Clients", _clients(run, {}))
+        yield _section("Clients", _clients(run, {}))
         return
-    print(table(run.results).strip(), end="\n\n")
-    _show(f"Clients, scored with {row}", _clients(run, run.results["clients"][row]))
-    _show(f"Worst classes of {f'client {run.title(client)}' if client else 'all clients'}", _worst(run, row, client))
+    yield table(run.results).strip()
+    yield _section(f"Clients, scored with {row}", _clients(run, run.results["clients"][row]))
+    whose = f"client {run.title(number)}" if number else "all clients"
+    yield _section(f"Worst classes of {whose}", _worst(run, row, number))
+    yield from _tokens(run, row, client, backbone)
+
+
+def _tokens(run: StoredRun, row: str, client: str, backbone: str) -> Iterator[str]:
+    about = run.results["rows"][row]
     try:
-        predictor = Predictor(
-            run.folder, client=args.client, method=run.results["rows"][row]["method"], backbone=args.backbone
-        )
+        model = LoadedModel.load(run.folder, client=client, method=about["method"], backbone=backbone)
     except UserError as error:
-        print(f"The learned tokens are not shown: {error}")
+        yield f"The learned tokens are not shown: {error}"
         return
-    state = predictor.portable.own if run.results["rows"][row]["personalised"] else predictor.portable.trained
-    for name, context in predictor._model.contexts(state, predictor._classes).items():
-        _show(
-            f"Words nearest to each token of {name}, with their cosines",
-            _words(predictor._model.trainer.clip, context),
-        )
+    state = model.portable.own if about["personalised"] else model.portable.trained
+    for name, context in model.pool.contexts(state, model.portable.classes_for([], "")).items():
+        words = _words(model.pool.trainer.clip, context)
+        yield _section(f"Words nearest to each token of {name}, with their cosines", words)
 
 
 def _row(run: StoredRun, asked: str) -> str:
@@ -67,8 +66,8 @@ def _row(run: StoredRun, asked: str) -> str:
     return asked or [name for name, about in rows.items() if about["method"] == run.method("")][-1]
 
 
-def _show(title: str, text: str) -> None:
-    print(printable(title), text, sep="\n", end="\n\n")
+def _section(title: str, text: str) -> str:
+    return f"{printable(title)}\n{text}"
 
 
 def _table(rows: Iterable[Iterable[object]], headings: Sequence[str], style: str = "simple") -> str:
@@ -85,21 +84,20 @@ def _state(run: StoredRun) -> Iterator[str]:
     yield "Running." if is_in_use(run.folder) else "Stopped before its end; run the same command to carry on."
     for method in run.record["methods"]:
         folder = run.folder / method
-        tuned, scored = (len(list(folder.glob(f"clients/*/{files}"))) for files in ("personalised.*", "scores-*"))
+        tuned, scored = (len(list(folder.glob(f"clients/*/{files}"))) for files in (PERSONALISED, SCORES.format("*")))
         yield f"{method}: {rounds_done(folder / CHECKPOINT)} rounds saved, {tuned} clients fine-tuned, {scored} scores."
 
 
 def _clients(run: StoredRun, scores: dict[str, dict[str, dict[str, float]]]) -> str:
-    """Under a partition by site each client has one column, which bears its site's name."""
-    clients, sizes = run.record["clients"], run.results["training_images"] if run.is_finished else {}
+    """Each client's size and scores. Under a partition by site, the sites' own columns become one."""
     is_single = all(len(streams) == 1 for streams in scores.values())
     own = {name: {"accuracy" if is_single else key: one for key, one in of.items()} for name, of in scores.items()}
     columns = list(dict.fromkeys(column for streams in own.values() for column in streams))
     rows = []
-    for name, about in clients.items():
-        found = [own[name].get(column) for column in columns]
+    for name, about in run.record["clients"].items():
+        found = [own.get(name, {}).get(column) for column in columns]
         cells = [f"{one['accuracy']:.2f} of {one['total']}" if one else "" for one in found]
-        rows.append([run.title(name), sizes.get(name, about.get("training_images", "")), *cells])
+        rows.append([run.title(name), about["training_images"], *cells])
     text = _table(rows, ["Client", "Training images", *map(heading, columns)])
     means = {name: fmean(one["accuracy"] for one in streams.values()) for name, streams in own.items() if streams}
     if len(means) < 2:
@@ -109,11 +107,11 @@ def _clients(run: StoredRun, scores: dict[str, dict[str, dict[str, float]]]) -> 
 
 
 def _worst(run: StoredRun, row: str, client: str) -> str:
-    """Over all that was scored, bar Mix, which repeats the other streams."""
-    folder, name = run.folder / run.results["rows"][row]["method"], f"scores-{row}.json"
+    """The worst classes over all scored images. Mix is left out, since it repeats the other streams."""
+    folder, name = run.folder / run.results["rows"][row]["method"], SCORES.format(row)
     files = [folder / "clients" / one / name for one in ([client] if client else run.record["clients"])]
     files += [folder / name] if run.results["held_out"][row] and not client else []
-    by_column = [pair for file in filter(Path.is_file, files) for pair in read_json(file).get("classes", {}).items()]
+    by_column = [pair for file in filter(Path.is_file, files) for pair in read_json(file)["classes"].items()]
     repeating = "mix" if run.results["protocol"] == "BRFL" else None
     counts = summed(pair for column, classes in by_column if column != repeating for pair in classes.items())
     if not counts:
@@ -124,7 +122,7 @@ def _worst(run: StoredRun, row: str, client: str) -> str:
 
 
 def _words(clip: Backbone, context: Tensor) -> str:
-    """By angle. By distance, the few shortest embeddings in CLIP's vocabulary are nearest to almost any token."""
+    """The nearest words by angle. By distance, CLIP's few shortest embeddings are nearest to almost any token."""
     nearest = (F.normalize(context) @ F.normalize(clip.text.tower.token_embedding.weight).T).topk(_NEAREST_WORDS)
     rows = [
         [number, *(f"{clip.text.word(token)} ({cosine:.2f})" for cosine, token in zip(*pair, strict=True))]

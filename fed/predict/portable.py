@@ -1,28 +1,26 @@
-"""A trained model with all that it takes to use it, bar CLIP's weights. An export is this in one file."""
+"""A trained model with all that it takes to use it, except CLIP's weights. An export is this in one file."""
 
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from yacs.config import CfgNode
 
-from fed.clip.backbone import Backbone
 from fed.evaluation.scoring import mean_state
 from fed.federation.trainer import Classes
 from fed.federation.trainer_pool import TrainerPool
-from fed.runs.method import mode_of, trainer_names
+from fed.runs.lineup import mode_of, trainer_names
 from fed.runs.stored import StoredRun
 from fed.settings.config import WRAPPER
-from fed.settings.keys import default_values
+from fed.settings.keys import engine_keys
+from fed.settings.options import Stage
 from fed.settings.registry import TRAINER_REGISTRY
-from fed.settings.values import Values, method_node, names, nest, node
+from fed.settings.stages import BACKBONE, stage_of
+from fed.settings.values import Values, method_node, names, nest
 from fed.utils.errors import UserError
-from fed.utils.seeding import seeded_torch
+from fed.utils.files import naming_damage
 from fed.utils.tensor_files import Tensors, read_tensors, under, write_tensors
 
-# Besides the trainer's own keys, those that scoring and the adapters read.
-_KEPT = ("SEED", "MODEL.PRECISION", "OPTIM.", "DATALOADER.TRAIN_X.", "TTA.")
 _STATES = "trained", "personalised", "calibrations"
 
 
@@ -45,7 +43,7 @@ class PortableModel:
 
     @classmethod
     def outline(cls, run: StoredRun, method: str, client: str) -> "PortableModel":
-        """With no tensors yet, since it takes the backbone to put those together."""
+        """The model's description, with no tensors yet. `filled` adds them, once the backbone is loaded."""
         method, client = run.method(method), client and run.client(client)
         if run.values["FED.TRAINER"] and run.record["methods"][method] == f"TRAINER.{WRAPPER.upper()}":
             raise UserError(f"{method} is a trainer of Dassl's, which only CoOp runs; export it with --format coop")
@@ -54,12 +52,25 @@ class PortableModel:
         cfg = nest(run.values)
         trainer = dict(zip(run.record["methods"], trainer_names(cfg), strict=True))[method]
         own = run.record["methods"][method]
-        values = {key: value for key, value in run.values.items() if key.startswith(_KEPT) or method_node(key) == own}
-        values |= {"FED.WEIGHTS": cfg.FED.WEIGHTS}
-        everything = run.all_classes()
+        kept = engine_keys(lambda option: option.in_export)
+        values = {
+            key: value
+            for key, value in run.values.items()
+            if key in kept or method_node(key) == own or stage_of(key) is Stage.ADAPTING
+        }
         classes = run.classes(client) if client else run.global_classes()
-        about = trainer, method, mode_of(cfg, trainer), values, list(everything.names), list(classes.names)
-        return cls(*about, classes.template, run.backbone, run.record["settings"]["backbone"], client)
+        return cls(
+            trainer=trainer,
+            method=method,
+            mode=mode_of(cfg, trainer),
+            values=values,
+            trained_classes=list(run.all_classes().names),
+            classes=list(classes.names),
+            template=classes.template,
+            backbone=run.backbone,
+            backbone_identity=run.record["settings"][BACKBONE],
+            client=client,
+        )
 
     @classmethod
     def read(cls, file: Path) -> "PortableModel":
@@ -68,9 +79,9 @@ class PortableModel:
         if "backbone_identity" not in record:
             raise UserError(f"{file} is no export; give a run folder, or a file that `fedprompt export` wrote")
         _require_trainer(record["trainer"])
-        known: dict[str, Any] = {one.name: record[one.name] for one in fields(cls) if one.name in record}
-        known |= {state: under(f"{state}/", tensors) for state in _STATES}
-        return cls(**known)
+        states: dict[str, Any] = {state: under(f"{state}/", tensors) for state in _STATES}
+        with naming_damage(file, cure):
+            return cls(**record, **states)
 
     def write(self, file: Path) -> None:
         record = dict(vars(self))
@@ -78,18 +89,12 @@ class PortableModel:
         tensors = {f"{state}/{name}": tensor for state, of in states.items() for name, tensor in of.items()}
         write_tensors(file, tensors, record)
 
-    def build(self, clip: Backbone, cfg: CfgNode) -> TrainerPool:
-        kind = TRAINER_REGISTRY.get(self.trainer)
-        with seeded_torch(cfg.SEED, "initialisation"):
-            trainer = kind(clip, node(cfg, kind.config_node()), tuple(self.trained_classes)).to(clip.device)
-        return TrainerPool(trainer, self.mode, cfg.DATALOADER.CHUNK)
-
     def filled(self, run: StoredRun, model: TrainerPool) -> "PortableModel":
-        """With the tensors that the run's evaluator used."""
+        """A copy with the tensors that the run's evaluator scored."""
         about = replace(self, preprocessing=model.trainer.clip.preprocessing)
         if not model.parameters:
-            return replace(about, trained=model.initial_shared | model.initial_personal)
-        if run.record.get("role") == "server" and (self.client or model.initial_personal):
+            return replace(about, trained=model.initial_state)
+        if run.is_servers and (self.client or model.initial_personal):
             raise UserError(f"what {self.method} keeps for a client stays at its site; use that site's run folder")
         if model.has_personal_parameters and not self.client:
             raise UserError(f"{self.method} has no global model; name one with --client: {run.choice_of_clients()}")
@@ -113,9 +118,6 @@ class PortableModel:
         tuned = ", fine-tuned" if self.personalised else ""
         return f"{self.method}, " + (f"the model of client {self.client}{tuned}" if self.client else "the global model")
 
-    def config(self, changes: Values) -> CfgNode:
-        return nest(default_values() | self.values | changes)
-
     def classes_for(self, classnames: list[str], template: str) -> Classes:
         return Classes(tuple(classnames or self.classes), template or self.template)
 
@@ -128,6 +130,7 @@ class PortableModel:
 
     @property
     def own(self) -> Tensors:
+        """The fine-tuned model if there is one, and otherwise the trained one."""
         return self.personalised or self.trained
 
 

@@ -9,23 +9,21 @@ from typing import Any
 
 from torch import Tensor
 
-from fed.clip.backbone import Backbone, load_backbone
-from fed.clip.features import ImageFeatures
 from fed.data.dataset import Datum
 from fed.data.files import find_images
 from fed.data.images import Picture, read_pictures
 from fed.evaluation.scoring import Evaluator
 from fed.federation.client import ClientSetup
-from fed.predict.portable import PortableModel
-from fed.runs.method import evaluator_of, optimisation_of
-from fed.runs.stored import StoredRun
+from fed.predict.model import LoadedModel
+from fed.runs.parts import evaluator_of, features_of, hook_of, optimisation_of
 from fed.settings.config import checked
+from fed.settings.keys import engine_keys
+from fed.settings.options import Stage
 from fed.settings.registry import ADAPTER_REGISTRY
-from fed.settings.values import node
+from fed.settings.stages import stage_of
+from fed.settings.values import Values
 from fed.testtime.adapter import Readings
-from fed.testtime.hook import Hook
 from fed.utils.errors import UserError
-from fed.utils.files import cache_root
 from fed.utils.limits import check_classes
 from fed.utils.progress import progress
 from fed.utils.tensor_files import under
@@ -34,30 +32,28 @@ from fed.utils.text import composed
 Place = str | os.PathLike[str]
 
 _IMAGES_AT_ONCE = 512
-_CHANGEABLE = (
-    "SEED",
-    "USE_CUDA",
-    "MODEL.PRECISION",
-    "DATASET.TEMPLATE",
-    "DATALOADER.NUM_WORKERS",
-    "DATALOADER.CHUNK",
-    "DATALOADER.MEMORY_GB",
-    "TTA.",
-)
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """The likeliest classes of one image."""
+
     image: Path
     top: tuple[tuple[str, float], ...]  # class names and their probabilities, the likeliest first
 
     @property
     def label(self) -> str:
+        """The likeliest class."""
         return self.top[0][0]
 
 
 class Predictions(list[Prediction]):
-    """In the order of the images, with what the adapter read from them as a whole, and any that were skipped."""
+    """A `Prediction` for each image, in order.
+
+    Attributes:
+        readings: what the adapter measured on the images as a whole, such as COTE's route.
+        skipped: the images that could not be read.
+    """
 
     def __init__(self, predictions: Iterable[Prediction], readings: Readings, skipped: list[Path]) -> None:
         super().__init__(predictions)
@@ -65,9 +61,16 @@ class Predictions(list[Prediction]):
 
 
 class Predictor:
-    """The global model of a run folder or an export, or the model of one `client`, named by its site or number.
+    """Labels images with a trained model. A mistake raises `UserError`.
 
-    `backbone` says where the same weights now are. `settings` are config keys, such as TTA.VIEWS.
+    Args:
+        source: a finished run's folder, or a file that `fedprompt export` wrote.
+        client: a site's name or a client's number, for its own model in place of the global one.
+        method: which method, if the run trained several.
+        adapter: the name of an adapter to apply to the images of each call.
+        classes: other class names to choose among.
+        backbone: where the run's CLIP weights are now, if they have moved.
+        settings: config values for the prediction, such as TTA.VIEWS.
     """
 
     def __init__(
@@ -81,30 +84,39 @@ class Predictor:
         backbone: Place = "",
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        source, changes = Path(source).expanduser(), checked(settings or {})
-        if fixed := [key for key in changes if not key.startswith(_CHANGEABLE) or key == "TTA.METHODS"]:
-            raise UserError(f"{fixed[0]} cannot be set for a prediction; only {', '.join(_CHANGEABLE)}* can")
-        kind, names = adapter and ADAPTER_REGISTRY.require(adapter), _class_names(classes)
-        run, portable = _open(source, method, str(client))
-        self._cfg = cfg = portable.config(changes)
-        clip = self._load(portable, os.fspath(backbone))
-        self._model = model = portable.build(clip, cfg)
-        self.portable = portable = portable.filled(run, model) if run else portable
-        portable.check_fit(model, source)
-        self._classes = portable.classes_for(names, cfg.DATASET.TEMPLATE)
-        self._adapter, self._hooks = adapter, {adapter: Hook(kind, node(cfg, kind.config_node()))} if kind else {}
-        if model.prompt(portable.own, self._classes) is None and adapter:
-            raise UserError(f"{portable.method} has no single prompt for {adapter} to start from; drop the adapter")
-        self._calibration = under(f"{adapter}/", portable.calibrations)
+        changes, names = _checked_changes(settings or {}), _class_names(classes)
+        if adapter:
+            ADAPTER_REGISTRY.require(adapter)
+        model = LoadedModel.load(
+            Path(source).expanduser(), method=method, client=str(client), backbone=os.fspath(backbone), changes=changes
+        )
+        self._cfg, self._pool, self._portable = model.cfg, model.pool, model.portable
+        self._classes = self._portable.classes_for(names, self._cfg.DATASET.TEMPLATE)
+        self._adapter, self._hooks = adapter, {adapter: hook_of(self._cfg, adapter)} if adapter else {}
+        if self._pool.prompt(self._portable.own, self._classes) is None and adapter:
+            raise UserError(
+                f"{self._portable.method} has no single prompt for {adapter} to start from; drop the adapter"
+            )
+        self._calibration = under(f"{adapter}/", self._portable.calibrations)
         if adapter and self._hooks[adapter].calibrates:
             self._require_calibration()
 
+    def __str__(self) -> str:
+        return f"{self._portable.whose()}, {f'adapted by {self._adapter}' if self._adapter else 'with no adapter'}"
+
     @property
     def classes(self) -> tuple[str, ...]:
+        """The names that it chooses among."""
         return self._classes.names
 
     def predict(self, images: Place | Iterable[Place], *, top_k: int = 1, skip_unreadable: bool = False) -> Predictions:
-        """`images` are files and folders. An adapter takes them as one stream, and starts anew at every call."""
+        """Label images. An adapter takes them as one stream, and starts anew at every call.
+
+        Args:
+            images: files, and folders that are searched at any depth.
+            top_k: how many classes to give for each image.
+            skip_unreadable: leave out a damaged image, in place of raising an error.
+        """
         if top_k < 1:
             raise UserError(f"top-k is {top_k}; it must be at least 1")
         paths = image_files(images)
@@ -123,7 +135,7 @@ class Predictor:
 
     def _probabilities(self, pictures: list[Picture], readings: Readings) -> Iterator[Tensor]:
         """A few hundred rows at a time, so that memory does not grow with the images. An adapter needs them all."""
-        portable, evaluator, features = self.portable, self._evaluator, self._evaluator.common.features
+        portable, evaluator, features = self._portable, self._evaluator, self._evaluator.common.features
         if self._adapter:
             deployed = evaluator.deployed(portable.trained, portable.own, self._classes, self._calibration)
             probabilities, found = evaluator.alone(partial(evaluator.adapting, self._adapter, deployed, pictures))
@@ -133,45 +145,31 @@ class Predictor:
         everything = features.batch(pictures)
         for first in progress("Predicting", "batch", range(0, len(pictures), _IMAGES_AT_ONCE), delay=2):
             some = pictures[first : first + _IMAGES_AT_ONCE]
-            features.prepare(some, self._model.trainer.needs)
-            yield self._model.logits(portable.own, self._classes, features.batch(some), everything).softmax(1)
+            features.prepare(some, self._pool.trainer.needs)
+            yield self._pool.logits(portable.own, self._classes, features.batch(some), everything).softmax(1)
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        cfg, trainer = self._cfg, self._model.trainer
-        features = ImageFeatures(trainer.clip, cache_root(), cfg.DATALOADER.NUM_WORKERS, cfg.SEED)
+        features = features_of(self._cfg, self._pool.trainer.clip)
         features.keep_no_patches()
-        common = ClientSetup(self._model, features, optimisation_of(cfg), cfg.SEED)
-        lr = cfg.OPTIM.LR if trainer.options.LR < 0 else trainer.options.LR
-        return evaluator_of(cfg, common, self._hooks, lr)
+        setup = ClientSetup(self._pool, features, optimisation_of(self._cfg), self._cfg.SEED)
+        return evaluator_of(self._cfg, setup, self._hooks)
 
     def _require_calibration(self) -> None:
         needs = f"{self._adapter} needs what a client keeps of its training images"
-        if not self.portable.client:
+        if not self._portable.client:
             raise UserError(f"{needs}; name one with --client")
         if not self._calibration:
             raise UserError(
                 f"{needs}, which this run did not; repeat it into another folder with TTA.METHODS {self._adapter}, "
                 "and with --model-dir so that nothing trains again"
             )
-        if list(self.classes) != self.portable.classes:
+        if list(self.classes) != self._portable.classes:
             raise UserError(f"{needs}, which says nothing of other classes; drop --classes")
-
-    def _load(self, portable: PortableModel, given: str) -> Backbone:
-        cfg, name = self._cfg, given or portable.backbone
-        if not given and Path(name).is_absolute() and not Path(name).exists():
-            raise UserError(f"its backbone was at {name}, which is not there now; say where it is with --backbone")
-        clip = load_backbone(name, cfg.USE_CUDA, cfg.MODEL.PRECISION, cfg.DATALOADER.MEMORY_GB)
-        if clip.identity != portable.backbone_identity:
-            raise UserError(
-                f"the backbone {name} is not the one that {portable.method} was trained with: its weights, layers or "
-                f"preprocessing differ; pass --backbone with a copy of what was then {portable.backbone}"
-            )
-        return clip
 
 
 def image_files(images: Place | Iterable[Place]) -> list[Path]:
-    """Each once, in the order given."""
+    """The image files among and beneath these paths, each once, in the order given."""
     files = []
     for given in [images] if isinstance(images, str | os.PathLike) else images:
         path = Path(os.path.expanduser(given))  # noqa: PTH111  since Path's own fails on a name such as ~tmp.png
@@ -183,15 +181,11 @@ def image_files(images: Place | Iterable[Place]) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _open(source: Path, method: str, client: str) -> tuple[StoredRun | None, PortableModel]:
-    if not source.exists():
-        raise UserError(f"there is no {source}; give a run folder, or a file that `fedprompt export` wrote")
-    if source.is_dir():
-        run = StoredRun(source)
-        return run, PortableModel.outline(run, method, client)
-    if client or method:
-        raise UserError(f"{source} holds one model; choose the client and the method when you export it")
-    return None, PortableModel.read(source)
+def _checked_changes(settings: Mapping[str, Any]) -> Values:
+    changes, allowed = checked(settings), engine_keys(lambda option: option.for_predict)
+    if fixed := [key for key in changes if key not in allowed and stage_of(key) is not Stage.ADAPTING]:
+        raise UserError(f"{fixed[0]} cannot be set for a prediction; only {', '.join(allowed)} and adapters' keys can")
+    return changes
 
 
 def _class_names(given: Sequence[str]) -> list[str]:

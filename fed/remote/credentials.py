@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
-from fed.remote.processes import LOOPBACK
+from fed.remote.addresses import LOOPBACK
 from fed.utils.errors import UserError
 from fed.utils.files import read_json, write_bytes, write_json
 from fed.utils.limits import check_clients
@@ -23,11 +23,13 @@ _VALID = timedelta(days=3650)
 
 @dataclass(frozen=True)
 class ServerKeys:
+    """The folder that `fedprompt keys` fills."""
+
     folder: Path
 
     @property
     def certificate(self) -> Path:
-        """It is its own authority, so no key exists that could sign another."""
+        """It is self-signed and no authority, so no key exists that could sign another certificate."""
         return self.folder / "server.crt"
 
     @property
@@ -50,7 +52,7 @@ class ServerKeys:
         return self.folder / "to-send" / f"{site}.key"
 
     def make(self, hosts: Sequence[str], sites: Sequence[str]) -> list[Path]:
-        """What is there already stays. Returns the new sites' files."""
+        """Make whatever certificate and keys are missing. Returns the files to send to the new sites."""
         sites = site_names([*self.sites(), *sites])
         if not self.certificate.exists():
             self._make_certificate(hosts)
@@ -101,7 +103,7 @@ class SiteKey:
 
 
 def site_names(given: Sequence[str]) -> list[str]:
-    """In the order in which a simulation numbers them. Each must serve as a file's name on any system."""
+    """The names, sorted as a simulation numbers its sites. Each must be valid as a file name on any system."""
     names: dict[str, str] = {}
     for name in map(composed, given):
         if not name.isprintable() or not re.fullmatch(r'[^\s.-][^/\\:*?"<>|,]{0,59}(?<![\s.])', name):

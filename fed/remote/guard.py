@@ -1,7 +1,7 @@
 """Runs a command, and ends it with all that it started once standard input closes.
 
-That happens however the parent ends, even by SIGKILL. A parent that lives writes a byte first; one that has not can no
-longer remove Flower's home, which holds a key. This file is run by itself, and does not import fed.
+Standard input closes however the parent ends, even by SIGKILL. A parent that is still alive writes a byte first. If no
+byte came, the parent is dead, so this removes Flower's home, which holds a key. It runs as a script, without fed.
 """
 
 import os

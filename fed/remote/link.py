@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import socket
-import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,33 +13,38 @@ from pathlib import Path
 from subprocess import Popen
 from typing import Any
 
+import tenacity
+import tomli_w
+
+from fed.remote.addresses import LOOPBACK, address
 from fed.remote.credentials import ServerKeys
-from fed.remote.processes import LOOPBACK, Flower, free_port
+from fed.remote.processes import Flower, free_port
 from fed.remote.proxy import proxy
 from fed.utils.errors import UserError
 
 CONNECTION = "fedprompt"  # always named, since Flower's default one starts a SuperLink that outlives us
 
 _START_SECONDS = 180
-_APP = """
-[project]
-name = "fedprompt-relay"
-version = "1.0.0"
-description = "Passes messages between Flower and fedprompt"
-license = "MIT"
-dependencies = []
-
-[tool.flwr.app]
-publisher = "fedprompt"
-
-[tool.flwr.app.components]
-serverapp = "relay:server"
-clientapp = "relay:site"
-"""
+_APP_PROJECT = {
+    "project": {
+        "name": "fedprompt-relay",
+        "version": "1.0.0",
+        "description": "Passes messages between Flower and fedprompt",
+        "license": "MIT",
+        "dependencies": [],
+    },
+    "tool": {
+        "flwr": {
+            "app": {"publisher": "fedprompt", "components": {"serverapp": "relay:server", "clientapp": "relay:site"}}
+        }
+    },
+}
 
 
 @dataclass(frozen=True)
 class News:
+    """What the relay app has to tell after one exchange."""
+
     sent: dict[str, int]  # the node of each new message's id
     replies: dict[str, bytes]  # by the id of the message answered; nothing for an error
     online: set[int]
@@ -48,6 +52,8 @@ class News:
 
 @dataclass(frozen=True)
 class Link:
+    """The server's connection to its SuperLink, through the relay app."""
+
     flower: Flower
     process: "Popen[bytes]"
     relay: Connection
@@ -55,7 +61,7 @@ class Link:
     has_keys: bool
 
     def exchange(self, outgoing: Mapping[int, bytes], seconds: float) -> News:
-        """A message that its node has not fetched after `seconds` is withdrawn."""
+        """Send these messages, by node, and fetch the news. A message not collected within `seconds` is withdrawn."""
         try:
             for part in (json.dumps({"nodes": list(outgoing), "seconds": seconds}).encode(), *outgoing.values()):
                 self.relay.send_bytes(part)
@@ -84,16 +90,19 @@ def open_link(
 def superlink(
     flower: Flower, port: socket.socket, keys: ServerKeys | None, public_keys: Mapping[str, Path]
 ) -> Iterator[tuple["Popen[bytes]", dict[int, str]]]:
-    """It has no database: no upload is stored, and a key that was taken out of the folder is forgotten."""
+    """Run a SuperLink behind our proxy, and give its process and the site of each registered node.
+
+    It has no database, so no upload is stored, and a key that was taken out of the folder is forgotten.
+    """
     own_port = free_port()
-    flags, trust = ["--insecure"], "insecure = true"
+    flags, trust = ["--insecure"], dict[str, object](insecure=True)
     if keys:
         certificate = shutil.copy(keys.certificate, flower.home)
         flags = [f"--ssl-{kind}={certificate}" for kind in ("certfile", "ca-certfile")]
         flags += [f"--ssl-keyfile={keys.private_key.resolve()}", "--enable-supernode-auth"]
-        trust = f"root-certificates = {json.dumps(certificate, ensure_ascii=False)}"
-    table = f"[superlink.{CONNECTION}]", f'address = "{LOOPBACK}:{own_port}"', trust
-    (flower.home / "config.toml").write_text("\n".join(["[superlink]", f'default = "{CONNECTION}"', *table]), "utf-8")
+        trust = {"root-certificates": certificate}
+    connections = {"default": CONNECTION, CONNECTION: {"address": address(LOOPBACK, own_port), **trust}}
+    (flower.home / "config.toml").write_text(tomli_w.dumps({"superlink": connections}), "utf-8")
 
     def register(key: Path) -> int:
         return int(_control(flower, f"refused the key {key}", "supernode", "register", key.resolve())["node-id"])
@@ -113,12 +122,12 @@ def submit(flower: Flower, source: Path) -> None:
     app = flower.home / "relay"
     app.mkdir()
     shutil.copy(source, app / "relay.py")
-    (app / "pyproject.toml").write_text(_APP)
+    (app / "pyproject.toml").write_text(tomli_w.dumps(_APP_PROJECT))
     _control(flower, "refused the run", "run", app)
 
 
 def _control(flower: Flower, failure: str, *words: object) -> dict[str, Any]:
-    """Flower's command exits with 0 even when it fails."""
+    """Run a `flwr` command, and return its JSON answer. Its exit status is no guide, since it is 0 on failure too."""
     output = flower.output("flwr", *words, CONNECTION, "--format", "json")
     with suppress(ValueError):
         if (answer := json.loads(output)).get("success"):
@@ -129,12 +138,16 @@ def _control(flower: Flower, failure: str, *words: object) -> dict[str, Any]:
 
 
 def _once_up(flower: Flower, process: "Popen[bytes]", connect: Callable[[], Any]) -> Any:
-    end = time.monotonic() + _START_SECONDS
-    while process.poll() is None and time.monotonic() < end:
-        with suppress(ConnectionRefusedError, FileNotFoundError):
-            return connect()
-        time.sleep(0.1)
-    raise _failed(flower, "did not start")
+    """The result of `connect`, which is tried until it works, the process ends or the time is up."""
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type((ConnectionRefusedError, FileNotFoundError)),
+        stop=lambda attempts: process.poll() is not None or (attempts.seconds_since_start or 0) > _START_SECONDS,
+        wait=tenacity.wait_fixed(0.1),
+    )
+    try:
+        return retrying(connect)
+    except tenacity.RetryError as error:
+        raise _failed(flower, "did not start") from error
 
 
 def _failed(flower: Flower, how: str) -> UserError:

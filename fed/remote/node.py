@@ -1,6 +1,7 @@
 """A site's side of Flower: a SuperNode that is kept running, and whose messages this process answers."""
 
 import logging
+import operator
 import ssl
 import time
 from collections.abc import Callable, Iterator
@@ -12,9 +13,11 @@ from subprocess import Popen
 from threading import Thread
 
 import httpx
+import tenacity
 
+from fed.remote.addresses import LOOPBACK, THIS_MACHINE
 from fed.remote.credentials import SiteKey
-from fed.remote.processes import LOOPBACK, THIS_MACHINE, Flower, free_port
+from fed.remote.processes import Flower, free_port
 from fed.utils.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -31,6 +34,7 @@ class Node:
     key: SiteKey
 
     def serve(self, answer: Callable[[bytes], bytes], is_over: Callable[[], bool]) -> None:
+        """Pass each of the server's messages to `answer` until `is_over`, and rejoin whenever the node drops out."""
         with self._calls() as calls:
             refused_since = None
             while True:
@@ -82,31 +86,41 @@ class Node:
             yield calls
 
     def _await_server(self) -> bool:
-        """Whether it took any waiting. Flower would retry a wrong certificate for ever, and without a word."""
-        if not (trouble := self._trouble()):
-            return False
-        said = ""
-        while trouble:
-            if "CERTIFICATE_VERIFY_FAILED" in trouble:
-                raise UserError(
-                    f"the certificate of {self.server} is not the one in this site's key, or does not name that host "
-                    f"({trouble}); check --server and --key"
-                )
-            if "WRONG_VERSION_NUMBER" in trouble or "RECORD_LAYER_FAILURE" in trouble:
-                raise UserError(f"{self.server} does not speak TLS; check --server, and whether it runs --insecure")
-            if trouble != said:
-                log.info(f"Waiting for the server at {self.server} ({(said := trouble)})")
-            time.sleep(_PAUSE_SECONDS / 2)
-            trouble = self._trouble()
-        return True
+        """Wait until the server answers, and return whether that took any waiting."""
+        reported: list[str] = []
+
+        def is_up() -> bool:
+            if trouble := self._trouble():
+                self._refuse_if_hopeless(trouble)
+                if [trouble] != reported[-1:]:
+                    log.info(f"Waiting for the server at {self.server} ({trouble})")
+                    reported.append(trouble)
+            return not trouble
+
+        tenacity.Retrying(retry=tenacity.retry_if_result(operator.not_), wait=tenacity.wait_fixed(1))(is_up)
+        return bool(reported)
+
+    def _refuse_if_hopeless(self, trouble: str) -> None:
+        """Flower would retry a wrong certificate for ever, and in silence."""
+        if "CERTIFICATE_VERIFY_FAILED" in trouble:
+            raise UserError(
+                f"the certificate of {self.server} is not the one in this site's key, or does not name that host "
+                f"({trouble}); check --server and --key"
+            )
+        if "WRONG_VERSION_NUMBER" in trouble or "RECORD_LAYER_FAILURE" in trouble:
+            raise UserError(f"{self.server} does not speak TLS; check --server, and whether it runs --insecure")
 
     def _linger(self) -> None:
-        """While the node sends the last reply."""
-        end = time.monotonic() + _LINGER_SECONDS
-        while time.monotonic() < end and not self._trouble():
-            time.sleep(0.5)
+        """Give the node time to send the last reply: until the server has gone, or for a while."""
+        tenacity.Retrying(
+            retry=tenacity.retry_if_result(operator.not_),
+            wait=tenacity.wait_fixed(0.5),
+            stop=tenacity.stop_after_delay(_LINGER_SECONDS),
+            retry_error_callback=lambda _: None,
+        )(self._trouble)
 
     def _trouble(self) -> str:
+        """Why the server cannot be used now; empty if it can."""
         trusted = self.key.certificate
         url = httpx.URL(f"{'https' if trusted else 'http'}://{self.server}/")
         verify = ssl.create_default_context(cadata=trusted) if trusted else False
@@ -118,7 +132,7 @@ class Node:
 
 
 def _answer_one(calls: "SimpleQueue[Connection]", answer: Callable[[bytes], bytes]) -> bool:
-    """A caller that has gone is no fault of ours: the server asks again."""
+    """Answer one call from the relay app, if there is one. If the caller has gone, the server will ask again."""
     try:
         caller = calls.get(timeout=0.2)
         question = caller.recv_bytes()

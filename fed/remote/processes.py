@@ -1,4 +1,4 @@
-"""Flower's programs, with a home of their own and nothing to call but the server."""
+"""Runs Flower's programs, with a private home folder and with their telemetry and update checks off."""
 
 import os
 import socket
@@ -11,14 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-LOOPBACK = "127.0.0.1"
-THIS_MACHINE = LOOPBACK, "localhost"
+from fed.remote.addresses import LOOPBACK, THIS_MACHINE
+
 FLOWER_LOG = "flower.log"
 
 
 @dataclass(frozen=True)
 class Flower:
-    home: Path  # which only this user can enter
+    home: Path  # only this user can enter it
     log: Path
 
     @property
@@ -70,7 +70,3 @@ def flower_for(folder: Path) -> Iterator[Flower]:
 def free_port() -> int:
     with socket.create_server((LOOPBACK, 0)) as probe:
         return probe.getsockname()[1]
-
-
-def address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -17,8 +17,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from fed.remote.addresses import LOOPBACK, address
 from fed.remote.credentials import ServerKeys
-from fed.remote.processes import LOOPBACK, address
 from fed.utils.errors import UserError
 
 _FLEET = (

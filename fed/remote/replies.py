@@ -60,7 +60,7 @@ def counts_of(score: dict[str, Any]) -> dict[str, int]:
 
 
 def with_accuracy(counts: dict[str, int]) -> dict[str, Any]:
-    """Nothing, if nothing was scored."""
+    """The counts with their accuracy; empty if no image was scored."""
     return counts | {"accuracy": 100 * counts["correct"] / counts["total"]} if counts["total"] else {}
 
 

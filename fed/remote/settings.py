@@ -6,41 +6,30 @@ from typing import Any
 from yacs.config import CfgNode
 
 from fed.federation.trainer import Trainer
-from fed.runs.folder import keys_of
-from fed.runs.method import check_adapters, mode_of, trainer_names
+from fed.runs.identity import keys_of
+from fed.runs.lineup import check_adapters, mode_of, trainer_names
 from fed.settings.config import checked, resolve
 from fed.settings.dataset_names import FOLDER_DATASET, dataset_entries
 from fed.settings.keys import default_values, engine_keys
+from fed.settings.options import Stage
 from fed.settings.registry import TRAINER_REGISTRY
 from fed.settings.values import Values, changed
 from fed.utils.errors import UserError
 
-OPERATIONAL = engine_keys(lambda option: option.may_change)
-_BACKBONE = "MODEL.BACKBONE.NAME"
-_OF_OWN_DATA = "DATASET.LAYOUT", "DATASET.CLASS_NAMES"
-_NOT_A_SITES = "RESUME", "FED.VALIDATE_EVERY", "FED.CHECKPOINT_SECONDS"
-_OF_A_SITE = (_BACKBONE, *_OF_OWN_DATA, *(key for key in OPERATIONAL if key not in _NOT_A_SITES))
-_NEED_ALL_DATA = (
-    "PROTOCOL",
-    "DATASET.TARGETS",
-    "DATASET.NUM_SHOTS",
-    "DATASET.SUBSAMPLE_CLASSES",
-    "FED.CLIENTS_PER_DOMAIN",
-    "MODEL.INIT_WEIGHTS",
-    "RESUME",
-)
-_DEALING = "FED.NUM_CLIENTS", "FED.ALPHA", "FED.CLASSES_PER_CLIENT"
+_OF_A_SITE = engine_keys(lambda option: option.per_machine)
 
 
 def server_config(chosen: Mapping[str, Any], preset: str) -> CfgNode:
-    """The sites are the clients, so the keys that deal images to clients are set aside."""
-    defaults = default_values()
-    for key, value in checked({key: chosen[key] for key in _NEED_ALL_DATA if key in chosen}).items():
+    """The server's config. The sites are the clients, so the keys that deal images to clients are ignored."""
+    defaults, simulation_only = default_values(), engine_keys(lambda option: option.simulation_only)
+    for key, value in checked({key: chosen[key] for key in simulation_only if key in chosen}).items():
         if value != defaults[key]:
             raise UserError(f"{key} {value} works only in a simulation; drop it, or use `fedprompt train`")
-    if key := next((key for key in _OF_OWN_DATA if chosen.get(key)), ""):
-        raise UserError(f"{key} is about a site's own folders; set it there, with `fedprompt site`")
-    fixed = {key: defaults[key] for key in (*_NEED_ALL_DATA, *_DEALING)}
+    for key in engine_keys(lambda option: option.stage is Stage.READING and not option.may_change):
+        if chosen.get(key):
+            raise UserError(f"{key} is about a site's own folders; set it there, with `fedprompt site`")
+    dealing = engine_keys(lambda option: option.stage is Stage.DEALING)
+    fixed = {key: defaults[key] for key in (*simulation_only, *dealing)}
     fixed |= {"DATASET.NAME": FOLDER_DATASET, "FED.PARTITION": "domain", "FED.CHECKPOINT_SECONDS": 0.0}
     cfg = resolve({**chosen, **fixed}, preset)
     check_adapters(cfg)
@@ -53,13 +42,13 @@ def server_config(chosen: Mapping[str, Any], preset: str) -> CfgNode:
 
 
 def for_sites(cfg: CfgNode) -> Values:
-    return {key: value for key, value in keys_of(cfg).items() if key not in _OF_A_SITE} | {
-        "FED.VALIDATE_EVERY": cfg.FED.VALIDATE_EVERY
-    }
+    """The values that the server sends to its sites."""
+    values = {key: value for key, value in keys_of(cfg).items() if key not in _OF_A_SITE}
+    return values | {"FED.VALIDATE_EVERY": cfg.FED.VALIDATE_EVERY}
 
 
 def own_values(chosen: Mapping[str, Any], data: str) -> Values:
-    """A site's, from its command line."""
+    """The values that a site sets for itself, from its command line."""
     values = checked(chosen)
     if others := [key for key in values if key not in _OF_A_SITE]:
         raise UserError(f"{others[0]} is the server's to set; a site sets only {', '.join(_OF_A_SITE)}")

@@ -15,7 +15,7 @@ from fed.utils.text import a_few
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS, _REMINDER_SECONDS, _LONGEST_LIFE = 0.2, 30, 12 * 3600
-_MOST_ERRORS = 3  # of Flower's, for one site and one question
+_MOST_ERRORS = 3  # Flower's errors that are retried, for one site and one message
 
 Check = Callable[[Message], None]  # raises ValueError, with the reason, for a reply that cannot be used
 Keep = Callable[[str, Message], None]  # sees each usable reply as it arrives
@@ -49,7 +49,10 @@ class Sites:
         grace: float = 0,
         keep: Keep | None = None,
     ) -> Answers:
-        """Waits up to `seconds`, but for sites that are offline only `grace`, unless they are `needed`."""
+        """Send each site its message, and wait up to `seconds` for the replies.
+
+        Once the `needed` number have answered, sites that are offline are waited for only until `grace` seconds.
+        """
         started, answers, errors = time.monotonic(), Answers(), dict.fromkeys(messages, 0)
         sent: dict[str, str] = {}  # the site of each message's id
         working: dict[str, int] = {}  # the node to which each site's message went

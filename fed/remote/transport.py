@@ -1,4 +1,4 @@
-"""The round loop's back end for clients at other sites."""
+"""How the round loop reaches clients at other sites."""
 
 import logging
 import math
@@ -15,12 +15,14 @@ from fed.utils.text import a_few
 
 log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 90  # in which a site that was killed can be back
+_GRACE_SECONDS = 90  # enough for a site that was killed to come back
 _DEADLINES_OF_A_LONG_STEP = 10  # such as encoding all images, or adapting to them
 
 
 @dataclass(frozen=True)
 class Patience:
+    """How long the server waits for its sites, and for how many."""
+
     deadline: float  # seconds for a round
     quorum: float  # the share of those asked that must answer
 
@@ -29,8 +31,8 @@ class Patience:
 
 
 @dataclass(frozen=True)
-class Clients:
-    """Every message holds the run's `terms`, so that a site that has restarted needs no catching up."""
+class Roster:
+    """The run's clients, each at its site. Every message holds the run's `terms`, so a restarted site can answer it."""
 
     sites: Sites
     records: Mapping[str, Mapping[str, Any]]  # as in the run's record
@@ -47,7 +49,10 @@ class Clients:
         is_long: bool = False,
         keep: Keep | None = None,
     ) -> dict[str, Message]:
-        """By client. Those who give no usable answer are left out, and fewer than `needed` end the run."""
+        """The replies by client. Unusable ones are left out, and if fewer than `needed` remain, the run ends.
+
+        `step` names the exchange in messages. One that `is_long` may take ten times the deadline.
+        """
         clients, deadline = {self.records[client]["site"]: client for client in messages}, self.patience.deadline
         addressed = {site: self._addressed(verb, client, messages[client]) for site, client in clients.items()}
         seconds, grace = deadline, 0.0
@@ -66,25 +71,23 @@ class Clients:
 
 
 class OnFlower:
-    """For one method. The loop must write a checkpoint after every round.
+    """The `Transport` of one method. The loop must write a checkpoint after every round.
 
     A site saves its state whenever it trains, and every message says from which round's state to go on. So a round
     that came too late is undone, and `save` and `restore` need no exchange.
     """
 
-    def __init__(self, clients: Clients, method: str, shared: Tensors) -> None:
-        self._clients, self._method, self._shared = clients, method, shared
-        self.accepted = dict.fromkeys(clients.records, 0)  # each client's last round that went into the average
+    def __init__(self, roster: Roster, method: str, shared: Tensors) -> None:
+        self._roster, self._method, self._shared = roster, method, shared
+        self.accepted = dict.fromkeys(roster.records, 0)  # each client's last round that went into the average
 
     @property
     def clients(self) -> list[str]:
-        return list(self._clients.records)
+        return list(self._roster.records)
 
     @property
     def away(self) -> list[str]:
-        return [
-            name for name, about in self._clients.records.items() if not self._clients.sites.is_online(about["site"])
-        ]
+        return [name for name, about in self._roster.records.items() if not self._roster.sites.is_online(about["site"])]
 
     def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
         if verb == "restore":
@@ -98,16 +101,16 @@ class OnFlower:
         return {"fit": self._fit, "validate": self._validate}[verb](placed)
 
     def _fit(self, messages: Mapping[str, Message]) -> dict[str, Message]:
-        number, needed = next(iter(messages.values())).values["orders"]["round"], self._clients.patience.needed
-        uploads = self._clients.ask(
+        number, needed = next(iter(messages.values())).values["orders"]["round"], self._roster.patience.needed
+        uploads = self._roster.ask(
             "fit", messages, lambda reply: check_upload(reply, self._shared), needed(len(messages)), f"round {number}"
         )
         self.accepted |= dict.fromkeys(uploads, number)
-        sizes = {client: self._clients.records[client]["training_images"] for client in uploads}
+        sizes = {client: self._roster.records[client]["training_images"] for client in uploads}
         return {client: Message(upload.tensors, {"examples": sizes[client]}) for client, upload in uploads.items()}
 
     def _validate(self, messages: Mapping[str, Message]) -> dict[str, Message]:
-        replies = self._clients.ask("validate", messages, lambda reply: check_scores(reply, ["val"]), 0, "validation")
+        replies = self._roster.ask("validate", messages, lambda reply: check_scores(reply, ["val"]), 0, "validation")
         return {client: Message(values=with_accuracy(reply.values["val"])) for client, reply in replies.items()}
 
 

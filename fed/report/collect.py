@@ -2,28 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fed.runs.folder import RECORD, RESULTS
-from fed.runs.initial_weights import WEIGHTS
-from fed.settings.keys import default_values
-from fed.settings.stages import differences, of_row
+from fed.runs.layout import CONFIG, RECORD, RESULTS
+from fed.settings.stages import VARY_BY_SEED, differences, of_row
 from fed.settings.values import Values
+from fed.settings.yaml_files import read_yaml
 from fed.utils.errors import UserError
 from fed.utils.files import read_json
 
-_BY_SEED = ("SEED", "images", "test images", WEIGHTS)
-
 
 @dataclass(frozen=True)
-class Run:
+class RunRow:
     """One row of one run."""
 
     folder: Path
     row: str
     record: dict[str, Any]
     results: dict[str, Any]
+
+    @cached_property
+    def values(self) -> Values:
+        """Every config value of the run."""
+        return read_yaml(self.folder / CONFIG)
 
     @property
     def method(self) -> str:
@@ -32,38 +35,43 @@ class Run:
 
     @property
     def settings(self) -> Values:
-        """Those that this row depends on."""
+        """The run's settings that this row depends on."""
         row = self.results["rows"][self.row]
         return of_row(self.record["settings"], row["trainer"], row["personalised"], row["adapter"])
 
 
 @dataclass
 class Series:
-    """A row over its seeds."""
+    """One row of a table, with a run for each seed."""
 
     label: str
     dataset: str
     sweep: Sequence[Any] | None = None  # a key and its value
     chosen: Values | None = None  # on the validation split
-    trials: Sequence[dict[str, Any]] = ()  # of that choice
+    trials: Sequence[dict[str, Any]] = ()  # the candidates of that choice, with their scores
     within: float | None = None  # in a check: how near the published figure it must be
-    runs: list[Run] = field(default_factory=list)
+    runs: list[RunRow] = field(default_factory=list)
 
-    def add(self, run: Run) -> None:
-        """A seed that is there already counts once."""
+    def add(self, run: RunRow) -> None:
+        """Refuses a run with other settings. A seed that is there already counts once."""
         if twin := next((one for one in self.runs if one.results["seed"] == run.results["seed"]), None):
             self._require_alike(twin, run, ignored=())
             return
         if self.runs:
-            self._require_alike(self.runs[0], run, ignored=_BY_SEED)
+            self._require_alike(self.runs[0], run, ignored=VARY_BY_SEED)
         self.runs.append(run)
 
-    def _require_alike(self, other: Run, run: Run, ignored: tuple[str, ...]) -> None:
-        def facts(one: Run) -> Values:
+    def _require_alike(self, other: RunRow, run: RunRow, ignored: tuple[str, ...]) -> None:
+        def facts(one: RunRow) -> Values:
             kept = {key: value for key, value in one.settings.items() if key not in ignored}
             return kept | {"the number of test images": one.results["test_images"]}
 
-        if changes := differences(facts(other), facts(run), default_values()):
+        there, here = facts(other), facts(run)
+        if there == here:
+            return
+        # A run stores no key that was at its default, but its config has that value.
+        unset = {key: (run if key in there else other).values.get(key) for key in there.keys() ^ here.keys()}
+        if changes := differences(there, here, unset):
             raise UserError(
                 f"{self.label} on {self.dataset} cannot be averaged over {other.folder} (there) and {run.folder} "
                 f"(here), since {changes}; report them apart, or give a benchmark's JSON file in place of its folder"
@@ -71,18 +79,20 @@ class Series:
 
 
 @dataclass(frozen=True)
-class Collection:
+class Collected:
+    """All that one report is made of."""
+
     title: str
     series: list[Series]
     notes: list[str]
 
 
-def collect(paths: Sequence[Path]) -> Collection:
+def collect(paths: Sequence[Path]) -> Collected:
     """Each path is a benchmark's index, a run folder, or a folder with run folders anywhere below it."""
     found: dict[tuple[str, str], Series] = {}
     titles, notes = [], []
 
-    def add(label: str, run: Run, **about: Any) -> None:
+    def add(label: str, run: RunRow, **about: Any) -> None:
         dataset = run.results["dataset"]
         found.setdefault((dataset, label), Series(label, dataset, **about)).add(run)
 
@@ -106,7 +116,7 @@ def collect(paths: Sequence[Path]) -> Collection:
                 add(run.row, run)
     if not found:
         raise UserError(f"there is no finished run in {', '.join(map(str, paths))}; finish one first")
-    return Collection("; ".join(titles) or "Results", list(found.values()), notes)
+    return Collected("; ".join(titles) or "Results", list(found.values()), notes)
 
 
 def _index(path: Path) -> dict[str, Any]:
@@ -117,6 +127,6 @@ def _index(path: Path) -> dict[str, Any]:
     return index
 
 
-def _runs(folder: Path) -> list[Run]:
+def _runs(folder: Path) -> list[RunRow]:
     record, results = read_json(folder / RECORD), read_json(folder / RESULTS)
-    return [Run(folder, row, record, results) for row in results["methods"]]
+    return [RunRow(folder, row, record, results) for row in results["methods"]]

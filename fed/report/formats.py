@@ -1,32 +1,20 @@
-"""Tables as text, Markdown, CSV and LaTeX. In each, a name stays text."""
+"""Tables as text, Markdown, CSV and LaTeX. Names are escaped, so that none is read as markup."""
 
 import csv
 import io
 import re
 from collections.abc import Callable, Sequence
 
+from pylatexenc.latexencode import RULE_DICT, UnicodeToLatexConversionRule, UnicodeToLatexEncoder
 from tabulate import tabulate
 
 from fed.evaluation.table import heading
 from fed.report.tables import Figure, Table
 from fed.utils.text import no_formula
 
-_LATEX = str.maketrans(
-    {character: f"\\{character}" for character in "&%$#_{}"}
-    | {
-        "\\": r"\textbackslash{}",
-        "~": r"\textasciitilde{}",
-        "^": r"\textasciicircum{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        "|": r"\textbar{}",
-        "[": "{[}",  # which would be an option of the line break before it
-        "*": "{*}",
-        "±": r"$\pm$",
-        "−": "$-$",
-        "μ": r"$\mu$",
-    }
-)
+# After the line break of the row above, LaTeX would read a leading [ or * as that break's option.
+_BRACKETS = UnicodeToLatexConversionRule(RULE_DICT, {ord("["): "{[}", ord("*"): "{*}", ord("|"): r"\textbar"})
+_LATEX = UnicodeToLatexEncoder(conversion_rules=[_BRACKETS, "defaults"], unknown_char_warning=False)
 
 
 def as_text(tables: Sequence[Table]) -> str:
@@ -93,4 +81,4 @@ def _markdown(text: str) -> str:
 
 
 def _latex(text: str) -> str:
-    return " ".join(text.split()).translate(_LATEX)
+    return _LATEX.unicode_to_latex(" ".join(text.split()))

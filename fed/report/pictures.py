@@ -1,4 +1,4 @@
-"""The pictures of a table. Each function gives none where the runs hold nothing for it."""
+"""The pictures of a table. Each function draws nothing if the runs lack its data."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fed.evaluation.table import heading
-from fed.report.collect import Run
+from fed.report.collect import RunRow
 from fed.report.tables import Line, Table
 
 Picture = tuple[str, Figure]  # with its caption
@@ -63,7 +63,7 @@ def _sweeps(table: Table) -> Iterator[Picture]:
 def _histograms(table: Table) -> Iterator[Picture]:
     run = max((line.series.runs[0] for line in table.lines), key=lambda one: one.results["num_clients"])
     lists, counts = run.record["class_lists"], run.results["label_counts"]
-    if not counts:  # as at a server, whose sites keep them
+    if not counts:  # a server has none, since the sites keep them
         return
     own_lists = {client: run.record["clients"][client]["class_list"] for client in counts}
     starts, names = {}, list[str]()
@@ -129,7 +129,7 @@ def _rounds(table: Table) -> Iterator[Picture]:
     yield f"The course of training, as a mean over seeds.{hint}", figure
 
 
-def _mean_history(runs: list[Run]) -> list[dict[str, Any]]:
+def _mean_history(runs: list[RunRow]) -> list[dict[str, Any]]:
     return [
         {key: np.mean([one[key] for one in records]) for key in records[0] if all(key in one for one in records)}
         for records in zip(*(run.results["rounds"].get(run.method, ()) for run in runs), strict=True)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from fed.report.collect import Run
-from fed.settings.keys import all_options
+from fed.report.collect import RunRow
+from fed.settings.dataset_names import FOLDER_DATASET
 from fed.settings.yaml_files import load_yaml, shipped
 
 
@@ -17,9 +17,9 @@ class Published:
     same_backbone: bool
 
 
-def published(run: Run, dataset: str) -> Published | None:
-    """The figures of this method in this setting: on `dataset`, which is the run's title or one of its parts."""
-    values = {key: option.default for key, option in all_options().items()} | run.settings
+def published(run: RunRow, dataset: str) -> Published | None:
+    """A paper's figures for this row and setting, if any. `dataset` is the run's title, or one of its datasets."""
+    values = run.values | run.settings
     trained_on, row = set(run.results["dataset"].split("+")), run.results["rows"][run.row]
     for paper in _papers():
         if trained_on != set(paper.get("trained_on", trained_on)):
@@ -35,8 +35,8 @@ def published(run: Run, dataset: str) -> Published | None:
     return None
 
 
-def _other_data(run: Run, paper: dict[str, Any]) -> str:
-    if "ImageFolder" in run.settings["DATASET.NAME"].split(","):
+def _other_data(run: RunRow, paper: dict[str, Any]) -> str:
+    if FOLDER_DATASET in run.settings["DATASET.NAME"].split(","):
         return "it was read as a plain image folder"
     for title, size in run.results["test_images"].items():
         if size != (whole := paper["test_images"].get(title, 0)):

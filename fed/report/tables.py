@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from fed.report.collect import Collection, Run, Series
+from fed.report.collect import Collected, RunRow, Series
 from fed.report.published import published
 from fed.settings.values import spelt
 
@@ -14,9 +14,9 @@ FORMULA = "Â± is the sample standard deviation over seeds, which divides by n âˆ
 @dataclass(frozen=True)
 class Figure:
     mean: float
-    deviation: float | None  # none from one seed
+    deviation: float | None  # None if there is one seed
     paper: float | None = None
-    is_off: bool = False  # further from the paper's than a sound set-up would be
+    is_off: bool = False  # in a check: too far from the published figure
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Table:
         return list(dict.fromkeys(column for line in self.lines for column in line.figures))
 
 
-def tables_of(collection: Collection) -> list[Table]:
-    """One for each dataset. Methods with another backbone, protocol or split go into a table of their own."""
+def tables_of(collection: Collected) -> list[Table]:
+    """A table for each dataset. Methods with another backbone, protocol or split go into a table of their own."""
     groups = defaultdict(list)
     for series in collection.series:
         results = series.runs[0].results
@@ -58,7 +58,7 @@ def _table(dataset: str, part: str, about: str, rows: list[Series]) -> Table:
     lines, faults = [], []
     for series in rows:
         paper = published(series.runs[0], part)
-        # A check is there to test the user's weights, so it does not ask where they came from.
+        # A check tests the user's weights, so it compares with the paper even if they are not known as OpenAI's.
         applies = paper is not None and not paper.other_data and (paper.same_backbone or series.within is not None)
         lines.append(_line(series, part, paper.figures if paper and applies else {}))
         if paper and applies:
@@ -89,7 +89,7 @@ def _line(series: Series, dataset: str, paper: dict[str, float]) -> Line:
 
 
 def _unlike_clients(rows: list[Series]) -> list[str]:
-    """Presets may differ in the number of clients, say, and the rows then have different test images."""
+    """Notes on rows that were scored on other images than the first, as when presets differ in their clients."""
     first: dict[int, tuple[str, list[str]]] = {}  # by seed
     notes = []
     for series in rows:
@@ -107,6 +107,6 @@ def _choice(series: Series) -> str:
     return f"Chosen on validation for {series.label}: {spelt(series.chosen or {})}.{among}"
 
 
-def _scores(run: Run, dataset: str) -> dict[str, float]:
+def _scores(run: RunRow, dataset: str) -> dict[str, float]:
     results = run.results
     return (results["methods"] if dataset == results["dataset"] else results["datasets"][dataset])[run.row]

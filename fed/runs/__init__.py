@@ -1,0 +1,23 @@
+"""A run, from its settings to its results: its stages, its folder, and what it takes from an earlier run.
+
+Start with `run`, which is given a `backend`. `simulation` is the back end whose clients are in this process.
+"""
+
+# The modules that other packages may import.
+__all__ = [
+    "backend",
+    "catalogue",
+    "coop_checkpoints",
+    "folder",
+    "identity",
+    "layout",
+    "lineup",
+    "local_clients",
+    "method",
+    "parts",
+    "results",
+    "reuse",
+    "run",
+    "simulation",
+    "stored",
+]

@@ -32,13 +32,15 @@ _LIVE_OBJECTS = (
 
 
 class _Inert:
+    """Stands in for a pickled object that we do not need."""
+
     def __init__(self, *_: object) -> None: ...
 
     def __setstate__(self, _: object) -> None: ...
 
 
 def _plain_dict(*_: object) -> dict[Any, Any]:
-    """For a defaultdict, which torch's unpickler cannot fill."""
+    """Stands in for a defaultdict, which torch's safe unpickler cannot fill."""
     return {}
 
 
@@ -51,7 +53,7 @@ class Checkpoint:
 
 
 def find(place: Path, epoch: int | None = None, prefer_best: bool = True) -> Path | None:
-    """The file itself, or the one in a CoOp output folder. With no epoch named, the best or else the last."""
+    """The checkpoint at `place`, which is a file or a CoOp output folder. With no epoch, the best or else the last."""
     if place.is_file():
         return place
     folder = place / FOLDER if (place / FOLDER).is_dir() else place
@@ -65,6 +67,7 @@ def find(place: Path, epoch: int | None = None, prefer_best: bool = True) -> Pat
 
 
 def read(file: Path, clip: Backbone) -> Checkpoint:
+    """Refuses a file that is damaged, could run code, or was trained with another backbone than `clip`."""
     stored = _load(file)
     state = stored.get("state_dict") if isinstance(stored, dict) else None
     if not (isinstance(state, dict) and state and all(isinstance(one, Tensor) for one in state.values())):
@@ -80,7 +83,7 @@ def read(file: Path, clip: Backbone) -> Checkpoint:
 
 
 def write(folder: Path, tensors: Mapping[str, Tensor], epoch: int, backbone: str, protocol: str) -> Path:
-    """Only tensors and plain values, so that any torch loads it."""
+    """Write a checkpoint of tensors and plain values only, so that any version of torch loads it."""
     content, file = io.BytesIO(), folder / f"{_NUMBERED}{epoch}"
     state = {name: tensor.clone() for name, tensor in tensors.items()}
     absent = dict.fromkeys(("optimizer", "scheduler", "val_result"))
@@ -106,7 +109,11 @@ def _load(file: Path) -> Any:
 
 
 def _fits(clip: Backbone, start_tokens: Tensor | None, identity: object) -> bool:
-    """RN50, ViT-B/32 and ViT-B/16 are equally wide, but CoOp stores the start token's embedding, which differs."""
+    """Whether a checkpoint is from this backbone.
+
+    Shapes do not tell, since RN50, ViT-B/32 and ViT-B/16 are equally wide. CoOp stores the start token's embedding,
+    which does, and our exports store the backbone's hash.
+    """
     if start_tokens is None:
         return identity in (None, clip.identity)
     own = clip.text.start_token().cpu()
@@ -114,7 +121,7 @@ def _fits(clip: Backbone, start_tokens: Tensor | None, identity: object) -> bool
 
 
 def _slots(optimiser: object, parameters: list[str]) -> Tensors:
-    """torch numbers the parameters, in the order of the state_dict."""
+    """The optimiser's state as PARAMETER/SLOT. torch stores it by number, in the order of the state_dict."""
     state = optimiser.get("state") if isinstance(optimiser, dict) else None
     return {
         f"{name}/{slot}": torch.as_tensor(value).float()

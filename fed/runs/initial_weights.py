@@ -5,35 +5,36 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from torch import nn
-
+from fed.federation.trainer import Trainer
 from fed.runs.coop_checkpoints import FOLDER
+from fed.settings.stages import LOADED_WEIGHTS
 from fed.settings.values import Values
 from fed.utils.errors import UserError
 from fed.utils.tensor_files import Tensors
-
-WEIGHTS, USE = "loaded weights", "the use of the loaded weights"  # among a run's settings
 
 Use = Literal["initial", "final", "resumed"]
 
 
 @dataclass(frozen=True)
-class Start:
+class InitialWeights:
+    """`use` says whether a new training starts from them, they are only scored, or their training carries on."""
+
     source: Path
     tensors: Tensors
     use: Use
     epochs_done: int = 0
     optimiser: Tensors = field(default_factory=dict)
-    protocol: str = ""  # of their training, where that is known
-    classnames: tuple[str, ...] = ()  # likewise
+    protocol: str = ""  # that they were trained under, if known
+    classnames: tuple[str, ...] = ()  # that they were trained on, if known
 
     @property
     def settings(self) -> Values:
+        """What they add to a run's settings."""
         content = hashlib.sha256()
         for name, tensor in sorted((self.tensors | self.optimiser).items()):
             content.update(name.encode() + tensor.contiguous().numpy().tobytes())
         use = f"resumed after epoch {self.epochs_done}" if self.use == "resumed" else self.use
-        return {WEIGHTS: content.hexdigest()[:32], USE: use}
+        return {LOADED_WEIGHTS: content.hexdigest()[:32], "the use of the loaded weights": use}
 
     def note(self, method: str) -> str:
         return {
@@ -42,8 +43,19 @@ class Start:
             "resumed": f"{method} carried on after epoch {self.epochs_done} of {self.source}.",
         }[self.use]
 
-    def load_into(self, trainer: nn.Module, method: str, node: str) -> None:
-        """Every tensor must find its place. Only the start of a training may leave some parameters as they are."""
+    def check_resumable(self, method: str, mode: str, rounds: int, optimiser: str) -> None:
+        """Refuse to carry on a training with a method whose mode, length or optimiser does not continue it."""
+        cure = "to start a new training from its weights, name it as MODEL.INIT_WEIGHTS"
+        if mode != "centralised":
+            raise UserError(f"{self.source} is from a centralised training, and {method} is {mode}; {cure}")
+        if self.epochs_done > rounds:
+            raise UserError(f"{self.source} is at epoch {self.epochs_done}, past the last, {rounds}; {cure}")
+        slot = "/momentum_buffer" if optimiser == "sgd" else "/exp_avg_sq"
+        if self.optimiser and not any(key.endswith(slot) for key in self.optimiser):
+            raise UserError(f"{self.source} was not trained with OPTIM.NAME {optimiser}; {cure}")
+
+    def load_into(self, trainer: Trainer, method: str) -> None:
+        """The trainer must have a place for every tensor. Only initial weights may leave out some parameters."""
         own = trainer.state_dict()
         places = {name.rpartition(f"{FOLDER}.")[2]: name for name in own} | {name: name for name in own}
         if extra := [name for name in self.tensors if name not in places]:
@@ -56,17 +68,7 @@ class Start:
                 "or train from it with MODEL.INIT_WEIGHTS"
             )
         for name, tensor in placed.items():
-            if tensor.shape != own[name].shape:
-                raise self._misfit(name, list(tensor.shape), list(own[name].shape), node)
+            if (there := list(tensor.shape)) != (here := list(own[name].shape)):
+                cure = trainer.shape_advice(name, there)
+                raise UserError(f"{name} has the shape {there} in {self.source}, but {here} here; {cure}")
         trainer.load_state_dict(placed, strict=False)
-
-    def _misfit(self, name: str, there: list[int], here: list[int], node: str) -> UserError:
-        cure = "use the backbone and settings that it was trained with"
-        if name.endswith("ctx") and len(there) > 1 and there[-1] == here[-1]:
-            if there[-2] != here[-2]:
-                cure = f"set {node}.N_CTX {there[-2]}, with no CTX_INIT of another length"
-            elif len(there) != len(here):
-                cure = f"set {node}.CSC {len(there) == 3}"
-            else:
-                cure = "a context for each class fits only the classes that it was trained on"
-        return UserError(f"{name} has the shape {there} in {self.source}, but {here} here; {cure}")

@@ -7,10 +7,11 @@ from yacs.config import CfgNode
 
 from fed.federation.privacy import epsilon
 from fed.runs.method import Method
-from fed.settings.keys import all_options
+from fed.settings.keys import ENGINE_OPTIONS
 
 
 def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) -> list[str]:
+    """The lines under the table."""
     trained, lines = [method for method in methods if method.trains], []
     for method in trained:
         if method.mode == "local":
@@ -19,9 +20,9 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
             lines.append(f"{method.name} trained with FedProx, at μ = {method.prox_mu:g}.")
         if method.epsilon is not None:
             lines.append(_privacy(cfg, method.name, method.epsilon))
-        if method.start:
-            lines.append(method.start.note(method.name))
-            if "BRFL" in (cfg.PROTOCOL, method.start.protocol):
+        if method.initial_weights:
+            lines.append(method.initial_weights.note(method.name))
+            if "BRFL" in (cfg.PROTOCOL, method.initial_weights.protocol):
                 lines.append(
                     "BRFL deals training and test images anew, so those weights may have seen the test images."
                 )
@@ -32,10 +33,11 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
     lines += [f"{method.name}: {note}" for method in methods for note in method.trainer.notes]
     if any(method.lr != cfg.OPTIM.LR for method in trained):
         lines.append(f"Learning rates: {', '.join(f'{method.name} {method.lr:g}' for method in trained)}.")
-    usual_views = all_options()["TTA.VIEWS"].default
-    if any(row.adapter for method in methods for row in method.rows) and usual_views != cfg.TTA.VIEWS:
+    has_adapters = any(method.hooks for method in methods)
+    usual_views = ENGINE_OPTIONS["TTA.VIEWS"].default
+    if has_adapters and usual_views != cfg.TTA.VIEWS:
         lines.append(f"Adapters had {cfg.TTA.VIEWS} views of an image, where the papers use {usual_views}.")
-    if any(row.adapter for method in methods for row in method.rows) and cfg.TTA.STREAM_LENGTH:
+    if has_adapters and cfg.TTA.STREAM_LENGTH:
         lines.append(f"Adapters started afresh after every {cfg.TTA.STREAM_LENGTH} images.")
     if (cfg.PROTOCOL != "BRFL" or cfg.FED.PARTITION == "domain") and (own := unofficial(datasets)):
         lines.append(f"Not on the official split: {', '.join(own)}. A fixed split of what was found stands in for it.")
@@ -53,4 +55,5 @@ def _privacy(cfg: CfgNode, method: str, spent: float) -> str:
 
 
 def unofficial(datasets: Mapping[str, Any]) -> list[str]:
+    """The titles of the datasets whose split we had to make up."""
     return [title for title, dataset in datasets.items() if not getattr(dataset, "official_split", True)]

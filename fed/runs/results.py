@@ -1,9 +1,10 @@
 """From the scores of a run's rows to what results.json holds."""
 
 import platform
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import metadata
 from statistics import fmean, pstdev
 from typing import Any
@@ -11,13 +12,14 @@ from typing import Any
 from yacs.config import CfgNode
 
 from fed.evaluation.federation import Federation
+from fed.evaluation.metrics import Score
 from fed.evaluation.protocols import summarise
 from fed.federation.loop import Round
-from fed.runs.method import Method, Scores
-from fed.runs.notes import notes, unofficial
-from fed.settings.registry import ADAPTER_REGISTRY
+from fed.runs.method import Method
+from fed.runs.notes import notes
 
 Results = dict[str, Any]
+Scores = dict[str, dict[str, Score]]  # by client and stream, or by dataset and column
 
 
 @dataclass
@@ -27,7 +29,23 @@ class Measured:
     rounds: dict[str, list[Round]] = field(default_factory=dict)  # by method
 
 
-def scores_of(cfg: CfgNode, federation: Federation, ran: Sequence[Method], measured: Measured) -> Results:
+def results_of(
+    cfg: CfgNode, federation: Federation, methods: Sequence[Method], datasets: Mapping[str, Any], measured: Measured
+) -> Results:
+    """The part of results.json that is the same for every back end."""
+    return {
+        **_summary(cfg, federation, methods, measured),
+        **_about_methods(cfg, methods, measured),
+        "protocol": cfg.PROTOCOL,
+        "split": cfg.TEST.SPLIT,
+        "num_clients": len(federation.clients),
+        "notes": notes(cfg, methods, datasets),
+        "versions": _versions(),
+        **vars(measured),
+    }
+
+
+def _summary(cfg: CfgNode, federation: Federation, ran: Sequence[Method], measured: Measured) -> Results:
     named = [row.name for method in ran if method.is_named for row in method.rows]
     methods: dict[str, Any] = {}
     by_dataset: dict[str, Any] = {}
@@ -38,7 +56,9 @@ def scores_of(cfg: CfgNode, federation: Federation, ran: Sequence[Method], measu
             for dataset, scores in (*scored, *measured.held_out[row].items())
             for column, score in scores.items()
         ]
-        methods[row], of_datasets = summarise(cfg.PROTOCOL, accuracies, federation.columns())
+        present = {column for _, column, _ in accuracies}  # a site that sent no scores has no column
+        order = [column for column in federation.columns() if column in present]
+        methods[row], of_datasets = summarise(cfg.PROTOCOL, accuracies, order)
         for dataset, columns in of_datasets.items():
             by_dataset.setdefault(dataset, {})[row] = columns
     return {
@@ -52,23 +72,14 @@ def scores_of(cfg: CfgNode, federation: Federation, ran: Sequence[Method], measu
     }
 
 
-def facts_of(
-    cfg: CfgNode, federation: Federation, methods: Sequence[Method], datasets: Mapping[str, Any], measured: Measured
-) -> Results:
-    """What it takes to read the scores."""
+def _about_methods(cfg: CfgNode, methods: Sequence[Method], measured: Measured) -> Results:
     return {
-        "protocol": cfg.PROTOCOL,
-        "split": cfg.TEST.SPLIT,
-        "official_split": cfg.PROTOCOL != "BRFL" and not unofficial(datasets),
-        "test_images": {title: len(dataset.test or ()) for title, dataset in datasets.items()},
-        "num_clients": len(federation.clients),
-        "notes": notes(cfg, methods, datasets),
         "rows": {
             row.name: {
                 "method": method.name,
                 "trainer": method.node,
                 "personalised": row.personalised,
-                "adapter": row.adapter and ADAPTER_REGISTRY.get(row.adapter).config_node(),
+                "adapter": row.adapter and method.hooks[row.adapter].adapter.config_node(),
             }
             for method in methods
             for row in method.rows
@@ -79,29 +90,27 @@ def facts_of(
             if one.trains
         },
         "epsilon": {one.name: one.epsilon for one in methods if one.epsilon is not None and cfg.FED.DP_NOISE},
-        "versions": _versions(),
-        "training_images": {name: len(client.train) for name, client in federation.clients.items()},
-        "label_counts": {
-            name: dict(sorted(Counter(example.label for example in client.train).items()))
-            for name, client in federation.clients.items()
-        },
     }
 
 
 def _over_clients(measured: Measured, figure: str, combine: Callable[[list[float]], float]) -> Results:
-    """By row and column. Where each client has one column, such as its domain, also over all."""
+    """One figure of the clients' scores, combined for each row and column.
+
+    Where each client has a column to itself, as under a partition by site, "avg" combines all the clients.
+    """
     rows = {}
     for row, clients in measured.clients.items():
         found: dict[str, list[float]] = defaultdict(list)
         for scores in clients.values():
             for column, score in scores.items():
-                found[column] += [score[figure]] if figure in score else []  # which a stored score may lack
+                found[column] += [score[figure]] if figure in score else []  # a site sends only counts
         if len(found) > 1 and all(len(scores) == 1 for scores in clients.values()):
             found["avg"] = [value for values in found.values() for value in values]
         rows[row] = {column: combine(values) for column, values in found.items() if values}
     return rows
 
 
+@cache
 def _versions() -> dict[str, str]:
     wanted = {"fedprompt", "torch", "torchvision", "open-clip-torch", "numpy", "pillow"}
     installed = {name: found.version for name in sorted(wanted) for found in metadata.distributions(name=name)}

@@ -1,153 +1,183 @@
-"""What a run takes from earlier work: --model-dir, --eval-only, --load-epoch, RESUME and MODEL.INIT_WEIGHTS."""
+"""What a run takes from earlier work: --model-dir, --eval-only, --load-epoch, RESUME and MODEL.INIT_WEIGHTS.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+There are two ways. A method that an earlier run trained as this one would has its folder copied. Otherwise only its
+weights are loaded.
+"""
+
+import shutil
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from yacs.config import CfgNode
-
-from fed.clip.backbone import Backbone
+from fed.evaluation.scoring import CALIBRATION, SCORES
+from fed.federation.client import PERSONALISED
 from fed.federation.loop import rounds_done
+from fed.federation.trainer import Trainer
 from fed.runs import coop_checkpoints
-from fed.runs import folder as run_folder
-from fed.runs.initial_weights import Start, Use
-from fed.runs.method import CHECKPOINT, Method
+from fed.runs.backend import Backend
+from fed.runs.identity import current_settings
+from fed.runs.initial_weights import InitialWeights, Use
+from fed.runs.layout import RECORD, stored_record
+from fed.runs.method import Method
+from fed.runs.stored import StoredRun
 from fed.settings.keys import default_values
-from fed.settings.stages import differences
+from fed.settings.stages import BACKBONE, WRAPPED_PREFIX, differences, of_fine_tuning, of_training
 from fed.settings.values import Values
 from fed.utils.errors import UserError
-from fed.utils.files import read_json
-from fed.utils.tensor_files import read_tensors
+from fed.utils.files import build_folder
+
+Obstacles = dict[Method, str]  # why each method's training cannot be copied; empty if it can
 
 
-@dataclass
-class Earlier:
-    """`take` gives the methods any weights that they start from, and leaves in `adopted` those to copy whole."""
+@dataclass(frozen=True)
+class Source:
+    """The flags --model-dir, --eval-only and --load-epoch."""
 
-    cfg: CfgNode
-    clip: Backbone
-    methods: Sequence[Method]
-    own_settings: Values
-    source: Path = Path()
-    adopted: list[Method] = field(default_factory=list)
-    notices: list[str] = field(default_factory=list)
+    model_dir: str = ""
+    eval_only: bool = False
+    epoch: int | None = None
 
-    @property
-    def settings(self) -> Values:
-        return self.own_settings | {key: value for one in self.methods for key, value in one.settings.items()}
 
-    def take(self, model_dir: str, eval_only: bool, epoch: int | None) -> None:
-        cfg = self.cfg
-        if epoch is not None and not model_dir:
+class Reuse:
+    """Making one gives the methods any weights that they start from, and chooses those to be `copied`."""
+
+    def __init__(self, backend: Backend, source: Source) -> None:
+        self._backend, self._copied_from = backend, Path()
+        self.copied: list[Method] = []
+        self.notices: list[str] = []
+        cfg = backend.cfg
+        if source.epoch is not None and not source.model_dir:
             raise UserError("--load-epoch picks a checkpoint in --model-dir; pass that too")
-        if model_dir and cfg.RESUME:
+        if source.model_dir and cfg.RESUME:
             raise UserError("--resume and --model-dir both name an earlier run; drop one")
         if cfg.MODEL.INIT_WEIGHTS:
-            self._load(self._named(), _place(cfg.MODEL.INIT_WEIGHTS, "MODEL.INIT_WEIGHTS"), "initial")
+            self._load(self._named_method(), _existing(cfg.MODEL.INIT_WEIGHTS, "MODEL.INIT_WEIGHTS"), "initial")
         if cfg.RESUME:
             self._resume(Path(cfg.RESUME).expanduser())
-        elif model_dir:
-            self._reuse(_place(model_dir, "--model-dir"), eval_only, epoch)
+        elif source.model_dir:
+            self._take_model_dir(_existing(source.model_dir, "--model-dir"), source.eval_only, source.epoch)
 
-    def _reuse(self, source: Path, eval_only: bool, epoch: int | None) -> None:
-        if not _is_run(source):
-            if not eval_only and coop_checkpoints.find(source):
+    def copy_into(self, folder: Path) -> None:
+        """Copy the chosen methods' training, and their fine-tuning too if that had the same settings."""
+        earlier = self._copied_from
+        for method in self.copied:
+            there, here = method.checkpoint(earlier), method.checkpoint(folder)
+            if not there.exists() or (here.exists() and rounds_done(here) >= rounds_done(there)):
+                continue
+            left_out = [".*", SCORES.format("*"), CALIBRATION.format("*")]
+            if of_fine_tuning(stored_record(earlier)["settings"]) != of_fine_tuning(current_settings(self._backend)):
+                left_out.append(PERSONALISED)
+            shutil.rmtree(here.parent, ignore_errors=True)  # at most the first rounds of the same training
+            copy = partial(shutil.copytree, there.parent, ignore=shutil.ignore_patterns(*left_out), dirs_exist_ok=True)
+            build_folder(here.parent, copy)
+
+    def _take_model_dir(self, earlier: Path, eval_only: bool, epoch: int | None) -> None:
+        if not stored_record(earlier):
+            if not eval_only and coop_checkpoints.find(earlier):
                 raise UserError(
-                    f"--model-dir {source} is CoOp's; add --eval-only to score it, or train from it with "
+                    f"--model-dir {earlier} is CoOp's; add --eval-only to score it, or train from it with "
                     "MODEL.INIT_WEIGHTS"
                 )
-            self._load(self._named(), source, "final", epoch)
+            self._load(self._named_method(), earlier, "final", epoch)
             return
-        obstacles = self._obstacles(source, finished=True)
-        for method in obstacles if epoch is not None else ():
-            if (last := rounds_done(source / method.name / CHECKPOINT)) not in (0, epoch):
-                raise UserError(f"{source} keeps only {method.name}'s last round; pass --load-epoch {last}, or drop it")
-        if eval_only and all(obstacles.values()):  # as CoOp scores one training on other classes and datasets
+        obstacles = self._obstacles(earlier, finished=True)
+        if epoch is not None:
             for method in obstacles:
-                self._load(method, source, "final")
+                if (last := rounds_done(method.checkpoint(earlier))) not in (0, epoch):
+                    raise UserError(
+                        f"{earlier} keeps only {method.name}'s last round; pass --load-epoch {last}, or drop it"
+                    )
+        if eval_only and all(obstacles.values()):  # as when CoOp scores one training on other classes or datasets
+            for method in obstacles:
+                self._load(method, earlier, "final")
         else:
-            self._adopt("--model-dir", source, obstacles)
+            self._choose_copies("--model-dir", earlier, obstacles)
 
-    def _resume(self, source: Path) -> None:
-        if _is_run(source):
-            self._adopt("--resume", source, self._obstacles(source, finished=False))
-        elif coop_checkpoints.find(source):
-            self._load(self._named(), source, "resumed")
-        else:  # as in Dassl, so that a job's first attempt may have the same command as its second
-            self.notices.append(f"--resume found no checkpoint in {source}.")
+    def _resume(self, earlier: Path) -> None:
+        if stored_record(earlier):
+            self._choose_copies("--resume", earlier, self._obstacles(earlier, finished=False))
+        elif coop_checkpoints.find(earlier):
+            self._load(self._named_method(), earlier, "resumed")
+        else:  # as in Dassl, so that a job's first attempt can have the same command as its second
+            self.notices.append(f"--resume found no checkpoint in {earlier}.")
 
-    def _obstacles(self, source: Path, finished: bool) -> dict[Method, str]:
-        settings = self.settings
-        return {one: run_folder.obstacle(source, settings, one, finished) for one in self.methods if one.trains}
+    def _obstacles(self, earlier: Path, finished: bool) -> Obstacles:
+        record, settings = stored_record(earlier), current_settings(self._backend)
 
-    def _adopt(self, flag: str, source: Path, obstacles: dict[Method, str]) -> None:
-        """Those that the earlier run trained as this one would. The others train here."""
+        def obstacle(method: Method) -> str:
+            there, here = (of_training(one, method.node) for one in (record["settings"], settings))
+            if changes := differences(there, here, default_values()):
+                return f"was trained with other settings ({changes})"
+            if record["methods"].get(method.name) == method.node and (method.is_trained(earlier) or not finished):
+                return ""
+            return f"holds no finished {method.name}" if finished else f"holds no {method.name}"
+
+        return {method: obstacle(method) for method in self._backend.methods if method.trains}
+
+    def _choose_copies(self, flag: str, earlier: Path, obstacles: Obstacles) -> None:
         if obstacles and all(obstacles.values()):
-            raise UserError(f"{flag} {source} {[*obstacles.values()][-1]}; name a run that fits, or drop it")
-        self.notices += [f"{one.name} trains anew, since {source} {why}." for one, why in obstacles.items() if why]
-        self.source, self.adopted = source, [method for method, why in obstacles.items() if not why]
+            raise UserError(f"{flag} {earlier} {[*obstacles.values()][-1]}; name a run that fits, or drop it")
+        self.notices += [f"{one.name} trains anew, since {earlier} {why}." for one, why in obstacles.items() if why]
+        self._copied_from, self.copied = earlier, [method for method, why in obstacles.items() if not why]
 
-    def _named(self) -> Method:
-        if not (named := [method for method in self.methods if method.is_named and method.trains]):
+    def _named_method(self) -> Method:
+        if not (named := [method for method in self._backend.methods if method.is_named and method.trains]):
             raise UserError(
-                f"loaded weights go to {self.cfg.TRAINER.NAME}, which learns nothing or is not among TRAINER.ROWS; "
-                "name the trainer that they belong to"
+                f"loaded weights go to {self._backend.cfg.TRAINER.NAME}, which learns nothing or is not among "
+                "TRAINER.ROWS; name the trainer that they belong to"
             )
         return named[0]
 
-    def _load(self, method: Method, source: Path, use: Use, epoch: int | None = None) -> None:
-        if _is_run(source):
-            method.start_from(self._of_run(method, source, use))
-            return
-        if not (file := coop_checkpoints.find(source, epoch, prefer_best=use != "resumed")):
+    def _load(self, method: Method, place: Path, use: Use, epoch: int | None = None) -> None:
+        is_run = bool(stored_record(place))
+        weights = self._of_run(method, StoredRun(place), use) if is_run else self._of_coop(place, use, epoch)
+        method.start_from(weights)
+        prompt = method.trainer.prompt(self._backend.federation.class_lists()[0])
+        if prompt and prompt.per_class and weights.classnames not in ((), method.trainer.classnames):
             raise UserError(
-                f"{source} is no run folder; give the folder that holds {run_folder.RECORD} or CoOp's "
-                f"{coop_checkpoints.FOLDER}"
+                f"{weights.source} has a context for each of other classes; for this use, train one for all classes"
             )
-        found = coop_checkpoints.read(file, self.clip)
+
+    def _of_coop(self, place: Path, use: Use, epoch: int | None) -> InitialWeights:
+        if not (file := coop_checkpoints.find(place, epoch, prefer_best=use != "resumed")):
+            raise UserError(
+                f"{place} is no run folder; give the folder that holds {RECORD} or CoOp's {coop_checkpoints.FOLDER}"
+            )
+        found = coop_checkpoints.read(file, self._backend.clip)
         epochs_done, optimiser = (found.epoch, found.optimiser) if use == "resumed" else (0, {})
-        method.start_from(Start(file, found.tensors, use, epochs_done, optimiser, found.protocol))
+        return InitialWeights(file, found.tensors, use, epochs_done, optimiser, found.protocol)
 
-    def _of_run(self, method: Method, source: Path, use: Use) -> Start:
-        record = read_json(source / run_folder.RECORD)
-        if record["methods"].get(method.name) != method.node or not (source / run_folder.RESULTS).is_file():
-            raise UserError(f"{source} holds no finished {method.name}; name a run that does")
-        there, here = (_of_model(settings, method.node) for settings in (record["settings"], self.settings))
+    def _of_run(self, method: Method, run: StoredRun, use: Use) -> InitialWeights:
+        settings = run.record["settings"]
+        if run.record["methods"].get(method.name) != method.node or not run.is_finished:
+            raise UserError(f"{run.folder} holds no finished {method.name}; name a run that does")
+        there, here = (_of_model(one, method.node) for one in (settings, current_settings(self._backend)))
         if changes := differences(there, here, default_values()):
-            raise UserError(f"{source} holds another model ({changes}); use its backbone and its keys")
-        shared = read_tensors(source / method.name / CHECKPOINT)[0]
-        tensors = {name: shared[name] for name in method.trainer.state_dict() if name in shared}
-        if use == "final" and _has_personal_state(source / method.name):
+            raise UserError(f"{run.folder} holds another model ({changes}); use its backbone and its keys")
+        shared, progress = run.checkpoint(method.name)
+        kept_here = {client: last for client, last in progress["clients"].items() if last and not run.is_servers}
+        if use == "final" and any(run.personal(method.name, client, last) for client, last in kept_here.items()):
             raise UserError(
-                f"the clients of {source} keep part of {method.name} to themselves, so it can be scored only with the "
-                "data and settings that it was trained with"
+                f"the clients of {run.folder} keep part of {method.name} to themselves, so it can be scored only with "
+                "the data and settings that it was trained with"
             )
-        lists = dict.fromkeys((client["dataset"], client["class_list"]) for client in record["clients"].values())
-        classnames = tuple(name for _, number in lists for name in record["class_lists"][number]["names"])
-        return Start(source, tensors, use, protocol=record["settings"].get("PROTOCOL", ""), classnames=classnames)
+        tensors = {name: shared[name] for name in method.trainer.state_dict() if name in shared}
+        protocol = settings.get("PROTOCOL", "")
+        return InitialWeights(run.folder, tensors, use, protocol=protocol, classnames=run.all_classes().names)
 
 
-def _place(given: str, named_by: str) -> Path:
+def _existing(given: str, named_by: str) -> Path:
     if not (path := Path(given).expanduser()).exists():
         raise UserError(f"{named_by} {path} does not exist; give a run folder, or a checkpoint of CoOp's")
     return path
 
 
-def _is_run(place: Path) -> bool:
-    return (place / run_folder.RECORD).is_file()
-
-
-def _has_personal_state(method: Path) -> bool:
-    files = method.glob("clients/*/round-*.safetensors")
-    return any(key.startswith("personal/") for file in files for key in read_tensors(file)[0])
-
-
 def _of_model(settings: Values, node: str) -> Values:
-    """What says how weights are to be read, whatever they were trained on."""
-    of_training = (f"{node}.LR", f"{node}.MAX_ROUNDS")
+    """The settings that decide what a trainer's weights mean, whatever they were trained on."""
+    of_schedule = [f"{node}.{key}" for key in Trainer.common_options]
     return {
         key: value
         for key, value in settings.items()
-        if key in ("backbone", "FED.TRAINER")
-        or (key.startswith((f"{node}.", "Dassl's TRAINER.")) and key not in of_training)
+        if key in (BACKBONE, "FED.TRAINER")
+        or (key.startswith((f"{node}.", f"{WRAPPED_PREFIX}TRAINER.")) and key not in of_schedule)
     }

@@ -5,13 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fed.data.dataset import DatasetBase
 from fed.evaluation.scoring import CALIBRATION
 from fed.federation.client import PERSONALISED, UNTRAINED
 from fed.federation.state import KeptState, State
 from fed.federation.trainer import Classes
-from fed.runs.folder import CONFIG, RECORD, RESULTS
-from fed.runs.method import CHECKPOINT
+from fed.runs.layout import CHECKPOINT, CONFIG, RECORD, RESULTS, client_folder
 from fed.settings.values import Values
 from fed.settings.yaml_files import read_yaml
 from fed.utils.errors import UserError, unknown
@@ -22,6 +20,8 @@ from fed.utils.text import a_few, composed
 
 @dataclass(frozen=True)
 class StoredRun:
+    """Each file is read when it is first needed."""
+
     folder: Path
 
     def __post_init__(self) -> None:
@@ -50,10 +50,15 @@ class StoredRun:
 
     @property
     def backbone(self) -> str:
-        return self.record.get("backbone_source") or self.values["MODEL.BACKBONE.NAME"] or DatasetBase.default_backbone
+        return self.record["backbone_source"]
+
+    @property
+    def is_servers(self) -> bool:
+        """Whether this is the folder of a server, whose clients' state is at their sites."""
+        return self.record.get("role") == "server"
 
     def method(self, asked: str) -> str:
-        """By default, the one behind the table's headline."""
+        """The method with this name. With no name, the method of the table's headline row."""
         rows, methods = self.results["rows"], list(self.record["methods"])
         if asked in rows and asked not in methods:
             cure = f"--adapter {asked}" if rows[asked]["adapter"] else "--client"
@@ -63,13 +68,13 @@ class StoredRun:
         return asked or rows[self.results["headline"]]["method"]
 
     def title(self, client: str) -> str:
-        site = self.record["clients"][client].get("site")
+        site = self.record["clients"][client]["site"]
         return f"{client} ({site})" if site else client
 
     def client(self, asked: str) -> str:
-        """By its site's name, or else its number."""
+        """The client that a user has named by its site, or else by its number."""
         clients = self.record["clients"]
-        at_site = [name for name, about in clients.items() if about.get("site") == composed(asked)]
+        at_site = [name for name, about in clients.items() if about["site"] == composed(asked)]
         if at_site[1:]:
             raise UserError(f"the site {asked!r} has the clients {a_few(at_site)}; name one by its number")
         if found := at_site or [name for name in clients if name.lstrip("0") == asked.lstrip("0")]:
@@ -78,7 +83,7 @@ class StoredRun:
 
     def choice_of_clients(self) -> str:
         first, *_, last = [*self.record["clients"]] * 2
-        sites = dict.fromkeys(site for about in self.record["clients"].values() if (site := about.get("site")))
+        sites = dict.fromkeys(site for about in self.record["clients"].values() if (site := about["site"]))
         return f"one from {first} to {last}" + (f", or a site: {a_few(sites)}" if sites else "")
 
     def classes(self, client: str) -> Classes:
@@ -86,12 +91,12 @@ class StoredRun:
         return Classes(tuple(listed["names"]), listed["template"])
 
     def all_classes(self) -> Classes:
-        """Those that any client trained on."""
+        """The classes that any client trained on, with the clients' lists joined end to end."""
         lists = dict.fromkeys((about["dataset"], self.classes(name)) for name, about in self.record["clients"].items())
         return Classes.joined([classes for _, classes in lists])
 
     def global_classes(self) -> Classes:
-        """The same, where a name that two clients' lists have is one class."""
+        """The classes of the global model. A name that is in two clients' lists counts once."""
         joined = self.all_classes()
         is_one_list = len({about["class_list"] for about in self.record["clients"].values()}) == 1
         return (
@@ -101,10 +106,12 @@ class StoredRun:
         )
 
     def checkpoint(self, method: str) -> tuple[Tensors, dict[str, Any]]:
+        """The server's tensors, and a record with the `history` and the last round of each of the `clients`."""
         return read_tensors(self.folder / method / CHECKPOINT)
 
     def personal(self, method: str, client: str, round_number: int) -> Tensors:
-        folder = self.folder / method / "clients" / client
+        """The tensors that the client kept to itself after that round."""
+        folder = client_folder(self.folder, method, client)
         if not round_number:
             return read_tensors(folder / UNTRAINED)[0] if (folder / UNTRAINED).is_file() else {}
         state = KeptState(State({}, {}), folder, in_memory=True)
@@ -112,13 +119,13 @@ class StoredRun:
         return state.get().personal
 
     def calibrations(self, method: str, client: str) -> Tensors:
-        """Each name starts with its adapter's and a slash."""
-        folder, rows = self.folder / method / "clients" / client, self.results["rows"]
+        """What adapters kept of the client's training images, as ADAPTER/NAME."""
+        folder, rows = client_folder(self.folder, method, client), self.results["rows"]
         files = {name: folder / CALIBRATION.format(name) for name, row in rows.items() if row["adapter"]}
         kept = {adapter: read_tensors(file)[0] for adapter, file in files.items() if file.is_file()}
         return {f"{adapter}/{name}": tensor for adapter, tensors in kept.items() for name, tensor in tensors.items()}
 
     def personalised(self, method: str, client: str) -> Tensors:
-        """Nothing if the method was not fine-tuned."""
+        """The client's fine-tuned model. Empty if the method was not fine-tuned."""
         is_tuned = any(row["method"] == method and row["personalised"] for row in self.results["rows"].values())
-        return read_tensors(self.folder / method / "clients" / client / PERSONALISED)[0] if is_tuned else {}
+        return read_tensors(client_folder(self.folder, method, client) / PERSONALISED)[0] if is_tuned else {}

@@ -8,6 +8,8 @@ from typing import Any
 
 
 class Tracker:
+    """Writes figures to TensorBoard. With no writer it does nothing."""
+
     def __init__(self, writer: Any = None) -> None:
         self._writer = writer
 

@@ -7,18 +7,16 @@ from yacs.config import CfgNode
 from fed.evaluation.protocols import CLIENTS_WITH_OWN_CLASSES
 from fed.runs.method import Method
 from fed.settings.dataset_names import FOLDER_DATASET, without_paths
-from fed.settings.keys import all_options
-from fed.settings.registry import ADAPTER_REGISTRY
+from fed.settings.keys import all_options, engine_keys
+from fed.settings.options import Stage
 from fed.settings.values import flatten, method_node
 
-_OF_OWN_DATA = "DATASET.LAYOUT", "DATASET.CLASS_NAMES", "DATASET.SKIP_UNREADABLE"
 
-
-def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> list[str]:
-    """A notice for each."""
+def unused_key_notices(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> list[str]:
+    """Warnings for keys that the user set and this run ignores."""
     values, options = flatten(cfg), all_options()
     modes = {method.mode for method in methods if method.trains}
-    adapters = [ADAPTER_REGISTRY.get(row.adapter) for method in methods for row in method.rows if row.adapter]
+    adapters = [hook.adapter for method in methods for hook in method.hooks.values()]
     nodes = [*(method.node for method in methods if method.trains), *(adapter.config_node() for adapter in adapters)]
     is_brfl, by_domain = cfg.PROTOCOL == "BRFL", cfg.FED.PARTITION == "domain"
     is_dealt = cfg.PROTOCOL == "official" and bool(cfg.FED.PARTITION or modes - {"centralised"})
@@ -42,13 +40,12 @@ def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> li
         "FED.PROX_MU": ("federated" in modes, "no row is federated"),
         "FED.DP_": ("federated" in modes, "no row is federated"),
         "OPTIM.MAX_EPOCH": ("centralised" in modes, "clients train for FED.ROUNDS of FED.LOCAL_EPOCHS"),
-        "FED.FINETUNE_": (is_named_a_row, follows_named),
+        **dict.fromkeys(_keys_of(Stage.FINE_TUNING), (is_named_a_row, follows_named)),
         "TTA.METHODS": (is_named_a_row, follows_named),
-        "TTA.VIEWS": (adapters, "no adapter runs"),
-        "TTA.STREAM_LENGTH": (adapters, "no adapter runs"),
+        **dict.fromkeys(_keys_of(Stage.ADAPTING), (adapters, "no adapter runs")),
         "DATALOADER.TRAIN_X.DROP_LAST": (not cfg.FED.TRAINER, "Dassl's own loader feeds FED.TRAINER"),
         "BRFL.": (is_brfl, "the protocol is not BRFL"),
-        **dict.fromkeys(_OF_OWN_DATA, (has_own_data, "it is for your own folders and tables")),
+        **dict.fromkeys(_keys_of(Stage.READING), (has_own_data, "it is for your own folders and tables")),
     }
     notices = []
     if "INPUT.TRANSFORMS" in chosen and "normalize" not in cfg.INPUT.TRANSFORMS:
@@ -61,3 +58,7 @@ def unread(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> li
             why.append(f"the methods of this run read {', '.join(nodes) or 'no keys of their own'}")
         notices += [f"Not used: {key}, since {reason}." for reason in why]
     return notices
+
+
+def _keys_of(stage: Stage) -> list[str]:
+    return engine_keys(lambda option: option.stage is stage)

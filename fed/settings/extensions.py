@@ -9,14 +9,14 @@ from pathlib import Path
 from fed.utils.errors import UserError
 from fed.utils.hashing import digest
 
-IMPORTED: list[str] = []  # by --import, for the processes that a benchmark starts
+IMPORTED: list[str] = []  # what --import has loaded, which a benchmark passes on to its processes
 
 _GROUP = "fedprompt"
 _searched_groups: set[str] = set()
 
 
 def import_extension(name: str) -> None:
-    """A module's name or a file's path. A fault in the user's own code keeps its traceback."""
+    """Import a module by name, or a file by path. An error in the user's own code keeps its traceback."""
     if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
         name = str(Path(name).expanduser().resolve())
         if name not in IMPORTED:
@@ -33,13 +33,14 @@ def import_extension(name: str) -> None:
 
 
 def import_entry_points() -> None:
+    """Import the modules that installed packages name under the entry-point group `fedprompt`, once."""
     if _GROUP in _searched_groups:
         return
     _searched_groups.add(_GROUP)  # first, since those modules look in the registries too
     for entry in entry_points(group=_GROUP):
         try:
             entry.load()
-        except Exception as error:  # the user may not know that the package is there
+        except Exception as error:  # name the package, since the user may not know that it is installed
             package = entry.dist.name if entry.dist else entry.name
             raise UserError(
                 f"{entry.value}, of {package}, failed ({error!r}); mend or uninstall that package"
@@ -47,7 +48,7 @@ def import_entry_points() -> None:
 
 
 def _import_file(file: Path) -> None:
-    """Under a name of its own, so that a `datasets.py` hides nothing. It may import the files beside it."""
+    """The module gets a unique name, so that a `datasets.py` hides no package. It may import the files beside it."""
     spec = importlib.util.spec_from_file_location(f"_fedprompt_extension_{digest(str(file))}", file)
     if not (file.is_file() and spec and spec.loader):
         raise UserError(f"--import found no Python file {file}; check its path")

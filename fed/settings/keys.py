@@ -82,7 +82,8 @@ ENGINE_OPTIONS = {
     "DATALOADER.PATCH_CACHE_GB": _machine(
         -1.0,
         at_least=0,
-        help="the most that a run may add to the [cache of patch tokens](runs.md#the-feature-cache); -1 is whatever fits",
+        help="the most that a run may add to the [cache of patch tokens](runs.md#the-feature-cache); "
+        "-1 is whatever fits",
     ),
     "DATALOADER.TRAIN_X.BATCH_SIZE": _optimiser(32, at_least=1, help="images in a step"),
     "DATALOADER.TRAIN_X.DROP_LAST": _optimiser(True, help="drop a partial batch, unless it is the only one"),
@@ -165,7 +166,7 @@ ENGINE_OPTIONS = {
     "FED.PROX_MU": Option(
         0.0,
         at_least=0,
-        help="FedProx: each round's loss gains μ/2 times the squared distance of the shared tensors from those received",
+        help="FedProx: the loss gains μ/2 times the squared distance of the shared tensors from those received",
     ),
     "FED.DP_CLIP": Option(
         0.0,

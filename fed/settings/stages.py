@@ -11,6 +11,7 @@ from fed.settings.values import Values, method_node
 
 TRAINING_IMAGES, TEST_IMAGES, BACKBONE, LOADED_WEIGHTS = "images", "test images", "backbone", "loaded weights"
 HASHES = TRAINING_IMAGES, TEST_IMAGES, BACKBONE, LOADED_WEIGHTS
+WRAPPED_PREFIX = "Dassl's "  # before each key that only a wrapped trainer of Dassl's reads
 VARY_BY_SEED = "SEED", TRAINING_IMAGES, TEST_IMAGES, LOADED_WEIGHTS
 
 _UP_TO_TRAINING = Stage.READING, Stage.DEALING, Stage.TRAINING

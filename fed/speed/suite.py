@@ -1,21 +1,21 @@
-"""`fedprompt bench`."""
+"""Runs the timings that `fedprompt bench` asks for, and lays out their figures."""
 
-import argparse
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tabulate import tabulate
 
-from fed.clip.precision import PRECISIONS
 from fed.settings.registry import TRAINER_REGISTRY
 from fed.speed import stages
 from fed.speed.measure import Figures
 from fed.speed.precisions import precision
 from fed.speed.scaling import scaling
 from fed.speed.workloads import Setting
+from fed.utils.errors import refuse_first
 
 _TABLE = "text", "round", "step", "adapt", "readapt"
 _COLUMNS = {
@@ -28,49 +28,54 @@ _COLUMNS = {
     "peak_gb_plain": "Plain, GB",
     "share_of_best": "Of best rate",
 }
-_STAGE_HELP = (
-    "text: the text tower's pass; round: PromptFL's; step: a trainer's; adapt: TPT on one image; readapt: the same "
-    "with its views cached; precision: half against fp32; scaling: ten times the work. With none, the first five"
-)
 
 
-def bench(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    parser.add_argument("stage", nargs="?", choices=[*_TABLE, "precision", "scaling"], help=_STAGE_HELP)
-    parser.add_argument("--trainer", default="", help="whose step to time (default: FedCSAP)")
-    parser.add_argument("--backbone", default="", help="in place of ViT-B/16 with random weights")
-    parser.add_argument(
-        "--precision", choices=list(PRECISIONS), help="of both sides (default: fp32), or the half to try"
+@dataclass(frozen=True)
+class Speed:
+    """The figures of one `stage`, or of the whole table if that is None."""
+
+    stage: str | None
+    by_stage: dict[str, Figures]
+    machine: Figures
+
+    def as_json(self) -> str:
+        return json.dumps(self.by_stage[self.stage] if self.stage else self.by_stage, indent=1)
+
+    def as_text(self) -> str:
+        if self.stage:
+            rows = [(name, _short(figure)) for name, figure in self.by_stage[self.stage].items()]
+            return tabulate(rows, disable_numparse=True)
+        return f"{_table(self.by_stage)}\n\n{', '.join(f'{name} {value}' for name, value in self.machine.items())}"
+
+
+def measure_speed(stage: str | None, trainer: str, backbone: str, precision_name: str | None, images: str) -> Speed:
+    """The arguments are the flags of `fedprompt bench`."""
+    is_precision = stage == "precision"
+    refuse_first(
+        {
+            f"`bench {stage}` takes no --trainer; drop it": trainer and stage not in (None, "step"),
+            "only `bench precision` takes --images; drop it": images and not is_precision,
+            "`bench precision` compares bf16 or fp16 with fp32; give one of those two as --precision": (
+                is_precision and precision_name == "fp32"
+            ),
+        }
     )
-    parser.add_argument("--images", default="", metavar="FOLDER", help="class folders, on which `precision` predicts")
-    parser.add_argument("--json", action="store_true")
-    args = parser.parse_args(arguments)
-    if args.trainer and args.stage not in (None, "step"):
-        parser.error(f"`bench {args.stage}` takes no --trainer")
-    if args.images and args.stage != "precision":
-        parser.error("only `bench precision` takes --images")
-    if (args.stage, args.precision) == ("precision", "fp32"):
-        parser.error("`bench precision` compares bf16 or fp16 with fp32; give one of those two as --precision")
-    TRAINER_REGISTRY.require(trainer := args.trainer or "FedCSAP")
-    setting = Setting(args.backbone, args.precision or ("bf16" if args.stage == "precision" else "fp32"))
+    TRAINER_REGISTRY.require(trainer := trainer or "FedCSAP")
+    setting = Setting(backbone, precision_name or ("bf16" if is_precision else "fp32"))
     clip = setting.load()
     with TemporaryDirectory() as folder:
         scratch = Path(folder)
-        by_name: dict[str, Callable[[], Figures]] = {
+        measures: dict[str, Callable[[], Figures]] = {
             "text": partial(stages.text, clip),
             "round": partial(stages.promptfl_round, clip, scratch),
             "step": partial(stages.step, clip, trainer),
             "adapt": partial(stages.adapt, clip, scratch, cached=False),
             "readapt": partial(stages.adapt, clip, scratch, cached=True),
-            "precision": partial(precision, clip, scratch, args.images),
+            "precision": partial(precision, clip, scratch, images),
             "scaling": partial(scaling, setting),
         }
-        found = {name: by_name[name]() | setting.about(clip) for name in ([args.stage] if args.stage else _TABLE)}
-    if args.json:
-        print(json.dumps(found[args.stage] if args.stage else found, indent=1))
-    elif args.stage:
-        print(tabulate([(name, _short(one)) for name, one in found[args.stage].items()], disable_numparse=True))
-    else:
-        print(_table(found), ", ".join(f"{name} {one}" for name, one in setting.about(clip).items()), sep="\n\n")
+        by_stage = {name: measures[name]() | setting.about(clip) for name in ([stage] if stage else _TABLE)}
+    return Speed(stage, by_stage, setting.about(clip))
 
 
 def _table(found: dict[str, Figures]) -> str:

@@ -10,7 +10,7 @@ from fed.utils.hashing import digest
 
 
 def generator(*parts: object) -> np.random.Generator:
-    """A generator seeded by these parts, such as the run's seed, a purpose and a client. To change one moves results."""
+    """A generator seeded by these parts, such as the run's seed, a purpose and a client. Changing one moves results."""
     return np.random.default_rng(int(digest(*parts), 16))
 
 

@@ -6,12 +6,13 @@ from itertools import count
 import pytest
 
 from fed.remote import sites
-from fed.remote.backend import ServerRun
+from fed.remote.backend import RemoteBackend
 from fed.remote.link import News
 from fed.remote.settings import own_values, server_config
 from fed.remote.site import Site
 from fed.remote.transport import Patience
 from fed.remote.wire import pack, unpack
+from fed.runs.run import Run
 from fed.settings.values import pairs
 from fed.utils.log import Log
 from machines import SMALL, write_sites
@@ -38,7 +39,7 @@ class Network:
             self.start(name)
         chosen = {"TRAINER.NAME": trainer, "MODEL.BACKBONE.NAME": self.backbone, "OUTPUT_DIR": self.folder / "server"}
         cfg = server_config(chosen | pairs([*SMALL, "FED.ROUNDS", "3", *map(str, keys)]), "")
-        return ServerRun(cfg, chosen, SITES, classes, Patience(deadline, quorum)).run(self._connect)
+        return Run(RemoteBackend(cfg, SITES, classes, Patience(deadline, quorum), self._connect), chosen).execute()
 
     def exchange(self, outgoing, seconds):
         sent, replies = {}, {}

@@ -1,0 +1,38 @@
+"""Write a run's model as one file that `predict` takes, or as a checkpoint that CoOp loads."""
+
+import argparse
+from pathlib import Path
+
+from fed.cli.flags import add_moved_backbone
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, help="a finished run's folder")
+    parser.add_argument("destination", type=Path, help="a .safetensors file, or for CoOp its --model-dir")
+    parser.add_argument("--format", choices=["portable", "coop"], default="portable")
+    parser.add_argument("--method", default="", help="which, if the run trained several")
+    whose = parser.add_mutually_exclusive_group()
+    whose.add_argument("--client", default="", help="that site's or client's own model in place of the global one")
+    whose.add_argument(
+        "--mean-of-clients", action="store_true", help="add the mean of what clients keep, as FedCSAP needs"
+    )
+    add_moved_backbone(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from fed.interop.export import export_for_coop
+    from fed.predict.export import export_model
+
+    folder, destination = args.run.expanduser(), args.destination.expanduser()
+    if args.format == "coop":
+        lines = export_for_coop(folder, destination, args.method, args.client)
+    else:
+        lines = export_model(
+            folder,
+            destination,
+            method=args.method,
+            client=args.client,
+            mean_of_clients=args.mean_of_clients,
+            backbone=args.backbone,
+        )
+    print(*lines, sep="\n")

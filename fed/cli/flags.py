@@ -1,0 +1,56 @@
+"""Flags that several commands share."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fed.settings.values import Values, pairs
+from fed.settings.yaml_files import read_yaml
+
+# Each of these flags sets one config key.
+_KEY_OF_FLAG = {
+    "--dataset": "DATASET.NAME",
+    "--root": "DATASET.ROOT",
+    "--output-dir": "OUTPUT_DIR",
+    "--seed": "SEED",
+    "--trainer": "TRAINER.NAME",
+    "--backbone": "MODEL.BACKBONE.NAME",
+    "--resume": "RESUME",
+    "--head": "MODEL.HEAD.NAME",
+    "--transforms": "INPUT.TRANSFORMS",
+    "--source-domains": "DATASET.SOURCE_DOMAINS",
+    "--target-domains": "DATASET.TARGET_DOMAINS",
+}
+
+
+def add_key_flag(parser: argparse.ArgumentParser, flag: str, **options: Any) -> None:
+    key = _KEY_OF_FLAG[flag]
+    parser.add_argument(flag, dest=key, **{"metavar": "VALUE", "help": f"sets {key}", **options})
+
+
+def add_preset(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--preset", default="", help="one of the trainer's YAML files, by stem (default vit_b16)")
+
+
+def add_overrides(parser: argparse.ArgumentParser, meaning: str = "config keys; these win over all else") -> None:
+    parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help=meaning)
+
+
+def add_output(parser: argparse.ArgumentParser, styles: Mapping[str, str]) -> None:
+    """`styles` gives the format for each suffix."""
+    parser.add_argument("--format", choices=list(styles.values()), help="by default the output's suffix, or text")
+    parser.add_argument("--output", "-o", metavar="FILE", help="in place of the terminal")
+
+
+def add_moved_backbone(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--backbone", default="", help="where the run's weights are now")
+
+
+def chosen_values(args: argparse.Namespace, *files: str | None) -> Values:
+    """What the user set. Later wins: the YAML `files`, the flags that set a key, and the KEY VALUE pairs."""
+    chosen: Values = {}
+    for file in filter(None, files):
+        chosen |= read_yaml(Path(file).expanduser())
+    chosen |= {key: value for key in _KEY_OF_FLAG.values() if (value := getattr(args, key, None))}
+    return chosen | pairs(args.overrides)

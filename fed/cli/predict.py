@@ -1,0 +1,43 @@
+"""Label images with a finished run, or with an export."""
+
+import argparse
+import sys
+
+from fed.cli.flags import add_moved_backbone, add_output
+from fed.utils.output import Output
+
+_STYLES = {".txt": "text", ".csv": "csv", ".json": "json"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", help="a run folder, or a file that `fedprompt export` wrote")
+    parser.add_argument("images", nargs="+", metavar="IMAGES", help="files, and folders with images at any depth")
+    parser.add_argument("--client", default="", help="a site or a client's number, in place of the global model")
+    parser.add_argument("--method", default="", help="which, if the run trained several")
+    parser.add_argument("--adapter", default="", help="adapt to these images first, as one stream")
+    parser.add_argument("--classes", default="", help="other names: a comma list, or a file with one on each line")
+    parser.add_argument("--top-k", type=int, default=1, metavar="K", help="how many classes to give for each image")
+    add_moved_backbone(parser)
+    parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="a config key")
+    parser.add_argument("--skip-unreadable", action="store_true", help="list such images, and go on")
+    add_output(parser, _STYLES)
+
+
+def run(args: argparse.Namespace) -> None:
+    output = Output.chosen(args.output, args.format, _STYLES)
+    from fed.predict.formats import check_output, read_classes, write_predictions
+    from fed.predict.predictor import Predictor
+
+    check_output(output)
+    predictor = Predictor(
+        args.run,
+        client=args.client,
+        method=args.method,
+        adapter=args.adapter,
+        classes=read_classes(args.classes),
+        backbone=args.backbone,
+        settings=dict(args.set),
+    )
+    predictions = predictor.predict(args.images, top_k=args.top_k, skip_unreadable=args.skip_unreadable)
+    print(f"Labelled by {predictor}.", file=sys.stderr)
+    write_predictions(predictions, output)

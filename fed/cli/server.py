@@ -1,0 +1,49 @@
+"""Train across the machines that run `fedprompt site`. The same command resumes a run."""
+
+import argparse
+from pathlib import Path
+
+from fed.cli.flags import add_key_flag, add_overrides, add_preset, chosen_values
+from fed.remote.addresses import DEFAULT_PORT
+from fed.remote.requirements import require_flower
+from fed.settings.values import names
+from fed.utils.errors import refuse_first
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--keys", type=Path, metavar="FOLDER", help="from `fedprompt keys`; its sites are the clients")
+    add_preset(parser)
+    parser.add_argument("--config-file", metavar="YAML")
+    for flag in ("--trainer", "--backbone", "--seed", "--output-dir"):
+        add_key_flag(parser, flag)
+    parser.add_argument("--classes", default="", metavar="A,B,...", help="refuse any other (default: all the sites')")
+    parser.add_argument(
+        "--listen", default="", metavar="ADDRESS", help="default: all, if the keys name another machine"
+    )
+    parser.add_argument("--port", type=int, default=DEFAULT_PORT)
+    parser.add_argument("--deadline", type=float, default=600, metavar="SECONDS", help="for a round (default 600)")
+    parser.add_argument("--quorum", type=float, default=0.5, metavar="SHARE", help="of a round's sites (default 0.5)")
+    parser.add_argument("--insecure", action="store_true", help="no TLS and no keys: anyone may listen and join")
+    parser.add_argument("--sites", default="", metavar="A,B,...", help="with --insecure, their names")
+    add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    has_keys, has_sites, classes = bool(args.keys), bool(args.sites), names(args.classes)
+    refuse_first(
+        {
+            "pass --keys with a folder from `fedprompt keys`, or else --insecure": has_keys == args.insecure,
+            "--insecure and --sites go together; with --keys, the keys name the sites": has_sites != args.insecure,
+            f"--deadline is {args.deadline:g}; it must be above 0": not args.deadline > 0,
+            f"--quorum is {args.quorum:g}; it must be a share above 0 and at most 1": not 0 < args.quorum <= 1,
+            f"--port is {args.port}; it must be from 1 to 65535": not 0 < args.port < 65536,
+            "--classes needs two or more names, with commas": args.classes and len(classes) < 2,
+        }
+    )
+    chosen = chosen_values(args, args.config_file)
+    require_flower()
+    from fed.remote.launch import Endpoint, serve
+    from fed.remote.transport import Patience
+
+    endpoint = Endpoint.of(args.keys, names(args.sites), args.listen, args.port)
+    serve(chosen, args.preset, endpoint, classes, Patience(args.deadline, args.quorum))

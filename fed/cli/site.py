@@ -1,0 +1,37 @@
+"""Join a `fedprompt server` with this machine's images, which stay here. The same command rejoins."""
+
+import argparse
+from pathlib import Path
+
+from fed.cli.flags import add_key_flag, add_overrides, chosen_values
+from fed.remote.addresses import server_address
+from fed.remote.requirements import require_flower
+from fed.utils.errors import refuse_first
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--server", required=True, metavar="HOST:PORT")
+    parser.add_argument("--data", required=True, metavar="FOLDER", help="class folders, or a CSV of paths and labels")
+    parser.add_argument("--key", type=Path, metavar="FILE", help="this site's, from `fedprompt keys` at the server")
+    add_key_flag(parser, "--output-dir", help="this site's run folder (default runs/NAME)")
+    add_key_flag(parser, "--backbone", help="where this machine has the server's weights")
+    parser.add_argument("--afresh", action="store_true", help="rejoin though this site's run folder is lost")
+    parser.add_argument("--insecure", action="store_true", help="no TLS and no key: anyone may pose as the server")
+    parser.add_argument("--name", default="", help="with --insecure, this site's name")
+    add_overrides(parser, "such as USE_CUDA or DATASET.CLASS_NAMES")
+
+
+def run(args: argparse.Namespace) -> None:
+    refuse_first(
+        {
+            "pass --key with this site's file from the server, or else --insecure": bool(args.key) == args.insecure,
+            "--insecure and --name go together; with --key, the key names the site": bool(args.name) != args.insecure,
+        }
+    )
+    server = server_address(args.server)
+    require_flower()
+    from fed.remote.credentials import SiteKey, site_names
+    from fed.remote.launch import join
+
+    key = SiteKey.read(args.key.expanduser()) if args.key else SiteKey(*site_names([args.name]))
+    join(server, key, args.data, chosen_values(args), args.afresh)

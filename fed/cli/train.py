@@ -1,0 +1,33 @@
+"""Train, personalise and adapt, then print the table. The same command resumes a run."""
+
+import argparse
+
+from fed.cli.flags import add_key_flag, add_overrides, add_preset, chosen_values
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_key_flag(parser, "--dataset", help="names from `fedprompt list`, image folders or CSVs, with commas")
+    add_preset(parser)
+    parser.add_argument("--dataset-config-file", metavar="YAML")
+    parser.add_argument("--config-file", metavar="YAML")
+    for flag in ("--root", "--output-dir", "--seed", "--trainer", "--backbone", "--resume", "--head"):
+        add_key_flag(parser, flag)
+    for flag in ("--transforms", "--source-domains", "--target-domains"):
+        add_key_flag(parser, flag, nargs="+")
+    parser.add_argument("--model-dir", default="", help="an earlier run, ours or CoOp's, whose training this one takes")
+    parser.add_argument("--eval-only", action="store_true", help="run no training round")
+    parser.add_argument("--load-epoch", type=int, metavar="N", help="which of the checkpoints in --model-dir")
+    parser.add_argument("--no-train", action="store_true", help="check the settings, data and weights, and stop")
+    add_overrides(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    chosen = chosen_values(args, args.dataset_config_file, args.config_file)
+    from fed.runs.reuse import Source
+    from fed.runs.simulation import simulated_run
+
+    checked_run = simulated_run(chosen, args.preset, Source(args.model_dir, args.eval_only, args.load_epoch))
+    if args.no_train and not args.eval_only:
+        print("The settings, data and weights are in order. Nothing was trained.")
+    else:
+        checked_run.execute()

@@ -1,0 +1,151 @@
+"""Sets up `--trainer Federated`: an instance of the user's Dassl trainer for each client, and the checks on them."""
+
+import io
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from dassl.engine import TRAINER_REGISTRY as HOST_TRAINERS
+from dassl.engine import TrainerX
+from yacs.config import CfgNode
+
+from fed.clip.backbone import Backbone
+from fed.clip.features import ImageFeatures
+from fed.data.streams import Example
+from fed.evaluation.federation import ClientData, Federation
+from fed.evaluation.scoring import ScoringClient
+from fed.federation.trainer import Classes, Trainer
+from fed.federation.trainer_pool import TrainerPool
+from fed.interop.instance import Instance, SharedWeights, stand_ins
+from fed.interop.wrapped import Federated, WrappedClient, WrappedPool
+from fed.runs.lineup import mode_of
+from fed.runs.local_clients import LocalClients
+from fed.runs.method import Method
+from fed.settings.values import Values, changed, node
+from fed.utils.errors import UserError, unknown
+from fed.utils.progress import progress
+from fed.utils.seeding import seeded_torch
+
+_REPLACED_HOOKS = ("train", "before_train", "after_epoch", "after_train", "test")
+_ROUNDING = 2e-3  # of a cosine, in half precision
+_RESUME_NOTE = "resumed after round {}, so any state of its that is no tensor began anew."
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the checkout's train.py would have given its trainer."""
+
+    cfg: CfgNode
+    settings: Values  # those of its keys that only that trainer reads
+    datasets: Mapping[str, tuple[str, Any]]  # by title: the registered name, and the dataset
+
+
+def wrapped_clients(
+    host: Host, cfg: CfgNode, name: str, clip: Backbone, features: ImageFeatures, federation: Federation
+) -> LocalClients:
+    """The counterpart of `LocalClients.of_trainer` for the Dassl trainer that FED.TRAINER names."""
+    _check(cfg, name)
+    with seeded_torch(cfg.SEED, "initialisation"):
+        trainer = Federated(clip, node(cfg, Federated.config_node()))
+        instances = _build_instances(host, cfg, trainer, federation)
+
+    def make_pool(trainer: Trainer, mode: str, chunk: int) -> TrainerPool:
+        return WrappedPool(trainer, mode, chunk or host.cfg.DATALOADER.TEST.BATCH_SIZE)
+
+    def make_client(client: str, *arguments: Any) -> ScoringClient:
+        return WrappedClient(trainer, instances[client], client, *arguments)
+
+    title = f"Dassl {cfg.FED.TRAINER}"
+    method = Method(cfg, name, trainer.to(clip.device), title=title, make_pool=make_pool, own_settings=host.settings)
+    first, instance = next(iter(instances.items()))
+    features = features.with_pixels_by(instance.preprocess)
+    with trainer.acting_as(instance):
+        trainer.is_plain_context = _is_plain_context(method, trainer, federation.clients[first], features)
+    clients = LocalClients(cfg, method, federation, features, make_client, _RESUME_NOTE)
+    for classes in federation.class_lists():
+        clients.check_adapters(classes)
+    return clients
+
+
+def _build_instances(host: Host, cfg: CfgNode, trainer: Federated, federation: Federation) -> dict[str, Instance]:
+    """An instance for each client. The trainer gets their parameters, and an instance for each held-out test set."""
+    weights, instances = SharedWeights(), dict[str, Instance]()
+
+    def build(title: str, classes: Classes, examples: Sequence[Example]) -> Instance:
+        with redirect_stdout(io.StringIO()) if instances else nullcontext():  # they all print the same
+            return Instance(_instance_config(host, cfg, title), classes.names, examples, weights)
+
+    for name, data in progress(f"Building {cfg.FED.TRAINER}", "client", federation.clients.items(), delay=2):
+        instances[name] = build(data.dataset, data.classes, _in_listed_order(host, data))
+    first = next(iter(instances.values()))
+    if not first.parameters:
+        raise UserError(f"{first.name} registers no optimiser, so there is nothing to federate; run it by itself")
+    trainer.mirror(first)
+    for test in federation.held_out:
+        trainer.scorers[test.classes] = build(test.dataset, test.classes, stand_ins(len(test.classes.names)))
+    for other in (*instances.values(), *trainer.scorers.values()):
+        _require_same_shapes(first, other)
+    kind = HOST_TRAINERS.get(first.name)
+    if own := [hook for hook in _REPLACED_HOOKS if getattr(kind, hook) is not getattr(TrainerX, hook)]:
+        trainer.notes.append(f"its own {', '.join(own)} did not run, since the round loop takes their place.")
+    return instances
+
+
+def _instance_config(host: Host, cfg: CfgNode, title: str) -> CfgNode:
+    values = {
+        "TRAINER.NAME": cfg.FED.TRAINER,
+        "DATASET.NAME": host.datasets[title][0],
+        "SEED": cfg.SEED,
+        "OPTIM.MAX_EPOCH": cfg.FED.ROUNDS * cfg.FED.LOCAL_EPOCHS,
+        # We set the rates and load the weights: on current torch, Dassl's warm-up and its loader both fail.
+        "OPTIM.WARMUP_EPOCH": -1,
+        "OPTIM.LR_SCHEDULER": "single_step",
+        "MODEL.INIT_WEIGHTS": "",
+    }
+    return changed(host.cfg, values)
+
+
+@torch.no_grad()
+def _is_plain_context(method: Method, trainer: Federated, data: ClientData, features: ImageFeatures) -> bool:
+    """Whether adapters can follow the trainer: its one tensor, used as a plain context, must give its own logits."""
+    clip, pool, is_plain = trainer.clip, method.pool, False
+    batch = features.batch([example.picture for example in data.train[:4]])
+    with seeded_torch("probe"):
+        moved = {key: tensor + 0.02 * torch.randn_like(tensor) for key, tensor in pool.initial_state.items()}
+    its_own = pool.logits(moved, data.classes, batch)
+    if method.hooks and (prompt := trainer.as_context(data.classes)):
+        is_plain = bool((clip.logits(batch.features, prompt) - its_own).abs().max() < _ROUNDING * clip.logit_scale)
+    pool.load(pool.initial_state)
+    return is_plain
+
+
+def _in_listed_order(host: Host, data: ClientData) -> list[Example]:
+    """The training images in the dataset's own order, which is what Dassl's samplers shuffle."""
+    places = {item.impath: place for place, item in enumerate(host.datasets[data.dataset][1].train_x)}
+    return sorted(data.train, key=lambda one: places.get(_path(one), len(places)))
+
+
+def _path(example: Example) -> str | None:
+    return example.picture.source if isinstance(example.picture.source, str) else None
+
+
+def _check(cfg: CfgNode, name: str) -> None:
+    wrapped = cfg.FED.TRAINER
+    if wrapped not in HOST_TRAINERS.registered_names():
+        raise unknown("Dassl trainer (FED.TRAINER)", wrapped, HOST_TRAINERS.registered_names())
+    kind = HOST_TRAINERS.get(wrapped)
+    if not (isinstance(kind, type) and issubclass(kind, TrainerX)):
+        raise UserError(f"FED.TRAINER {wrapped} does not extend Dassl's TrainerX; run it with --trainer {wrapped}")
+    if mode_of(cfg, name) == "centralised":
+        raise UserError(f"{name} has no centralised mode; drop FED.MODE, or run --trainer {wrapped} by itself")
+
+
+def _require_same_shapes(one: Instance, other: Instance) -> None:
+    shapes = [{name: tensor.shape for name, tensor in instance.parameters.items()} for instance in (one, other)]
+    if unlike := shapes[0].items() ^ shapes[1].items():
+        raise UserError(
+            f"the shape of {one.name}'s {min(unlike)[0]} depends on the classes or images that it is built on, so it "
+            "cannot be averaged; use a protocol whose clients share one class list, or a context for all classes"
+        )

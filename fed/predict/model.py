@@ -1,0 +1,62 @@
+"""A trained model, loaded with its backbone from a run folder or an export."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from yacs.config import CfgNode
+
+from fed.clip.backbone import Backbone
+from fed.federation.trainer_pool import TrainerPool
+from fed.predict.portable import PortableModel
+from fed.runs.parts import backbone_of, trainer_of
+from fed.runs.stored import StoredRun
+from fed.settings.keys import default_values
+from fed.settings.values import Values, nest
+from fed.utils.errors import UserError
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    cfg: CfgNode
+    portable: PortableModel
+    pool: TrainerPool
+
+    @classmethod
+    def load(
+        cls, source: Path, *, method: str = "", client: str = "", backbone: str = "", changes: Values | None = None
+    ) -> "LoadedModel":
+        """`backbone` says where the same weights are now, and `changes` are config values in place of the run's."""
+        run, portable = _open(source, method, client)
+        cfg = nest(default_values() | portable.values | (changes or {}))
+        trainer = trainer_of(
+            cfg, portable.trainer, _same_backbone(portable, cfg, backbone), tuple(portable.trained_classes)
+        )
+        pool = TrainerPool(trainer, portable.mode, cfg.DATALOADER.CHUNK)
+        if run:
+            portable = portable.filled(run, pool)
+        portable.check_fit(pool, source)
+        return cls(cfg, portable, pool)
+
+
+def _open(source: Path, method: str, client: str) -> tuple[StoredRun | None, PortableModel]:
+    if not source.exists():
+        raise UserError(f"there is no {source}; give a run folder, or a file that `fedprompt export` wrote")
+    if source.is_dir():
+        run = StoredRun(source)
+        return run, PortableModel.outline(run, method, client)
+    if client or method:
+        raise UserError(f"{source} holds one model; choose the client and the method when you export it")
+    return None, PortableModel.read(source)
+
+
+def _same_backbone(portable: PortableModel, cfg: CfgNode, given: str) -> Backbone:
+    name = given or portable.backbone
+    if not given and Path(name).is_absolute() and not Path(name).exists():
+        raise UserError(f"its backbone was at {name}, which is not there now; say where it is with --backbone")
+    clip = backbone_of(cfg, name)
+    if clip.identity != portable.backbone_identity:
+        raise UserError(
+            f"the backbone {name} is not the one that {portable.method} was trained with: its weights, layers or "
+            f"preprocessing differ; pass --backbone with a copy of what was then {portable.backbone}"
+        )
+    return clip

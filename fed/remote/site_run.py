@@ -1,0 +1,143 @@
+"""A site's share of one run: a simulation with one client, whose rounds the server drives."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from yacs.config import CfgNode
+
+from fed.data.class_names import spelling_aside
+from fed.data.dataset import DatasetBase, Datum
+from fed.data.streams import Example
+from fed.evaluation.by_image import site_column
+from fed.evaluation.federation import ClientData, Federation, read_examples, val_is_test
+from fed.federation.in_process import InProcess
+from fed.federation.loop import write_checkpoint
+from fed.federation.messages import Message, Transport
+from fed.federation.state import state_file
+from fed.federation.trainer import Classes
+from fed.remote.replies import counts_of
+from fed.runs.layout import CONFIG, LOG, RECORD, RESULTS, client_folder, stored_record
+from fed.runs.method import Method
+from fed.runs.run import Run
+from fed.runs.simulation import Simulation
+from fed.utils.errors import UserError
+from fed.utils.log import Log
+from fed.utils.seeding import generator
+from fed.utils.stopwatch import Stopwatch
+from fed.utils.tensor_files import under
+
+log = logging.getLogger(__name__)
+
+
+class LostStateError(UserError):
+    """The site's folder lacks the state from which the server tells it to go on."""
+
+
+class SiteRun:
+    """Answers the messages of one run.
+
+    Args:
+        terms: what every message of the server says of the run, such as its classes and this site's client number.
+        folder: the site's own run folder.
+        afresh: whether to go on without personal state that has been lost.
+    """
+
+    def __init__(
+        self, backend: Simulation, terms: Mapping[str, Any], folder: Path, messages: Log, afresh: bool
+    ) -> None:
+        self.terms, self._backend, self._folder, self._afresh = terms, backend, folder, afresh
+        self._client: str = terms["client"]
+        self._stopwatch = Stopwatch()
+        self._run = Run(backend, {}, messages=messages, stopwatch=self._stopwatch, folder=folder)
+        self._methods = {method.name: method for method in backend.methods}
+        self._live: dict[str, tuple[int, Transport]] = {}  # by method: the client, and the round of its state
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Start or check the site's folder, and encode its images."""
+        if len(self._backend.federation.clients[self._client].train) != self.terms["examples"]:
+            raise UserError(f"this site joined with {self.terms['examples']} training images; give it those again")
+        self._clear_abandoned_run()
+        with self._run.opened(role="site", run=self.terms["run"]):
+            self._backend.encode(self._stopwatch)
+            yield
+
+    def fit(self, message: Message) -> Message:
+        """Train for one round, and store the state before replying. The loss stays here."""
+        method, orders = self._methods[message.values["method"]], message.values["orders"]
+        _, client = self._client_at(method, message.values["state"])
+        upload = self._call(client, "fit", Message(message.tensors, orders))
+        self._live[method.name] = self._call(client, "save", Message()).values["round"], client
+        log.info(f"{method.name}, round {orders['round']} of {method.rounds}: loss {upload.values['loss']:.4f}")
+        return Message(upload.tensors)
+
+    def validate(self, message: Message) -> Message:
+        method = self._methods[message.values["method"]]
+        state, client = self._client_at(method, message.values["state"])
+        score = self._call(client, "validate", Message(message.tensors)).values
+        self._live[method.name] = state, client
+        return Message(values={"val": counts_of(score)})
+
+    def finish(self, message: Message) -> Message:
+        """Write the checkpoints as if the round loop had run here, then fine-tune and score."""
+        self._live.clear()
+        for name, ending in message.values["methods"].items():
+            method, state = self._methods[name], self._stored_state(name, ending["state"])
+            method.server.shared = under(f"{name}/", message.tensors)
+            write_checkpoint(method.checkpoint(self._folder), method.server, ending["history"], {self._client: state})
+        by_row = self._run.results()["clients"]
+        return Message(values={row: counts_of(*scores[self._client].values()) for row, scores in by_row.items()})
+
+    def _call(self, client: Transport, verb: str, message: Message) -> Message:
+        return client.call(verb, {self._client: message})[self._client]
+
+    def _client_at(self, method: Method, asked: int) -> tuple[int, Transport]:
+        """The client as it was after round `asked`. It leaves `_live`, so that it is not reused if it fails."""
+        state = self._stored_state(method.name, asked)
+        if (live := self._live.pop(method.name, None)) and live[0] == state:
+            return live
+        client = InProcess(self._backend.clients[method].new(self._folder))
+        self._call(client, "restore", Message(values={"round": state}))
+        return state, client
+
+    def _stored_state(self, method: str, asked: int) -> int:
+        """The round whose state to go on from: the one `asked` for, or 0 if that is lost and may be."""
+        if not asked or state_file(client_folder(self._folder, method, self._client), asked).is_file():
+            return asked
+        if not self._afresh:
+            raise LostStateError(
+                f"{self._folder.resolve()} lacks this site's state from round {asked}; pass the --output-dir that it "
+                "had before, or --afresh if that is lost"
+            )
+        log.warning(f"{method} goes on without this site's personal tensors and optimiser state from round {asked}.")
+        return 0
+
+    def _clear_abandoned_run(self) -> None:
+        """The folder may hold another run only if that never reached round one."""
+        folder, record = self._folder, stored_record(self._folder)
+        if not record or record.get("run") == self.terms["run"]:
+            return
+        if record.get("role") != "site" or any((folder / name).exists() for name in (RESULTS, *record["methods"])):
+            raise UserError(f"{folder} holds another run than the server's; pass another --output-dir")
+        for name in (LOG, CONFIG, RECORD):
+            (folder / name).unlink(missing_ok=True)
+
+
+def site_federation(cfg: CfgNode, title: str, dataset: Any, site: str, terms: Mapping[str, Any]) -> Federation:
+    """The client that a simulation would make of this site, with the run's labels in place of its own."""
+    labels = {spelling_aside(name): label for label, name in enumerate(terms["classes"])}
+
+    def read(items: Sequence[Datum]) -> list[Example]:
+        return read_examples(replace(item, label=labels[spelling_aside(item.classname)]) for item in items)
+
+    classes = Classes(tuple(terms["classes"]), cfg.DATASET.TEMPLATE or DatasetBase.template)
+    val = [] if val_is_test(dataset) else read(dataset.val)
+    if not (scored := val if cfg.TEST.SPLIT == "val" else read(dataset.test)):
+        raise UserError(f"{title} has no {cfg.TEST.SPLIT} images; add some")
+    stream = [scored[at] for at in generator(cfg.SEED, "partition", site).permutation(len(scored))]
+    client = ClientData(title, classes, read(dataset.train_x), {site_column(site): stream}, val, site)
+    return Federation({terms["client"]: client})

@@ -1,0 +1,24 @@
+"""The names of the files in a run folder. docs/runs.md says what each holds."""
+
+from pathlib import Path
+from typing import Any
+
+from fed.utils.files import read_json
+
+RECORD, CONFIG, RESULTS, LOG = "run.json", "config.yaml", "results.json", "log.txt"
+EVENTS = "tensorboard"
+CHECKPOINT = "checkpoint.safetensors"  # in the folder of each method
+
+
+def client_folder(run: Path, method: str, client: str) -> Path:
+    return run / method / "clients" / client
+
+
+def stored_record(run: Path) -> dict[str, Any]:
+    """The run's record, or an empty one if the folder holds no run."""
+    return read_json(run / RECORD) if (run / RECORD).is_file() else {}
+
+
+def has_all_results(run: Path) -> bool:
+    """False also for a server's run that still lacks the scores of some site."""
+    return (run / RESULTS).is_file() and not read_json(run / RESULTS).get("absent")

@@ -1,0 +1,59 @@
+"""Builds the engine's parts from a config. The parts themselves take plain values."""
+
+from collections.abc import Mapping
+
+from PIL.Image import Resampling
+from yacs.config import CfgNode
+
+from fed.clip.backbone import Backbone, load_backbone
+from fed.clip.features import ImageFeatures
+from fed.data.views import Augmentation
+from fed.evaluation.scoring import Evaluator
+from fed.federation.client import ClientSetup
+from fed.federation.optimisation import Optimisation
+from fed.federation.trainer import Trainer
+from fed.federation.trainer_pool import seeded_trainer
+from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+from fed.settings.values import node
+from fed.testtime.hook import Hook
+from fed.utils.files import cache_root
+
+
+def backbone_of(cfg: CfgNode, name: str) -> Backbone:
+    return load_backbone(name, cfg.USE_CUDA, cfg.MODEL.PRECISION, cfg.DATALOADER.MEMORY_GB)
+
+
+def features_of(cfg: CfgNode, clip: Backbone) -> ImageFeatures:
+    return ImageFeatures(clip, cache_root(), cfg.DATALOADER.NUM_WORKERS, cfg.SEED)
+
+
+def trainer_of(cfg: CfgNode, name: str, clip: Backbone, classnames: tuple[str, ...]) -> Trainer:
+    """The registered trainer with the first weights that the run's seed gives it."""
+    kind = TRAINER_REGISTRY.get(name)
+    return seeded_trainer(kind, clip, node(cfg, kind.config_node()), classnames, cfg.SEED)
+
+
+def hook_of(cfg: CfgNode, adapter: str) -> Hook:
+    kind = ADAPTER_REGISTRY.require(adapter)
+    return Hook(kind, node(cfg, kind.config_node()))
+
+
+def learning_rate_of(cfg: CfgNode, trainer: Trainer) -> float:
+    return cfg.OPTIM.LR if trainer.options.LR < 0 else trainer.options.LR
+
+
+def evaluator_of(cfg: CfgNode, setup: ClientSetup, hooks: Mapping[str, Hook]) -> Evaluator:
+    lr = learning_rate_of(cfg, setup.model.trainer)
+    return Evaluator(setup, hooks, cfg.TTA.VIEWS, lr, cfg.DATALOADER.CHUNK, cfg.TTA.STREAM_LENGTH)
+
+
+def optimisation_of(cfg: CfgNode) -> Optimisation:
+    optim, loader = cfg.OPTIM, cfg.DATALOADER.TRAIN_X
+    return Optimisation(optim.NAME, optim.MOMENTUM, optim.WEIGHT_DECAY, loader.BATCH_SIZE, loader.DROP_LAST)
+
+
+def augmentation_of(cfg: CfgNode, clip: Backbone) -> Augmentation | None:
+    """What is done to training images, if anything is."""
+    crop, flip = (name in cfg.INPUT.TRANSFORMS for name in ("random_resized_crop", "random_flip"))
+    resampling = Resampling.BILINEAR if clip.preprocessing["interpolation"] == "bilinear" else Resampling.BICUBIC
+    return Augmentation(cfg.INPUT.RRCROP_SCALE if crop else None, flip, resampling) if crop or flip else None

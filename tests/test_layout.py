@@ -1,0 +1,79 @@
+"""The rules of the layout that ruff and import-linter cannot check."""
+
+import ast
+import importlib
+import subprocess
+import sys
+
+import pytest
+
+import fed
+from support import ROOT
+
+TREES = {
+    file.relative_to(ROOT): ast.parse(file.read_text("utf-8"))
+    for folder in ("fed", "trainers", "datasets", "examples")
+    for file in sorted((ROOT / folder).rglob("*.py"))
+}
+PACKAGES = {file.parent.name for file in ROOT.glob("fed/*/__init__.py")}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def imports(tree):
+    """The dotted name of each thing that is imported from fed, as a list."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("fed.")):
+            yield from ([*(node.module or "").split("."), alias.name] for alias in node.names)
+
+
+def test_packages_import_only_the_modules_that_others_offer():
+    used = {
+        (str(file), name[1], name[2])
+        for file, tree in TREES.items()
+        for name in imports(tree)
+        if name[0] == "fed" and name[1] in PACKAGES and file.parts[:2] != ("fed", name[1])
+    }
+    assert used
+    assert not {one for one in used if one[2] not in importlib.import_module(f"fed.{one[1]}").__all__}
+
+
+def test_no_file_imports_or_inherits_a_private_name():
+    strangers = set()
+    for file, tree in TREES.items():
+        nodes = list(ast.walk(tree))
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+        own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        on_self = [
+            node
+            for node in nodes
+            if isinstance(node, ast.Attribute) and ast.unparse(node.value) in ("self", "cls", "super()")
+        ]
+        own |= {node.attr for node in on_self if isinstance(node.ctx, ast.Store)}
+        read = {node.attr for node in on_self} - own | {part for name in imports(tree) for part in name}
+        strangers |= {(str(file), name) for name in read if is_private(name)}
+    assert not strangers
+
+
+def test_every_public_name_loads_and_has_a_docstring():
+    assert {"Trainer", "Predictor", "TRAINER_REGISTRY"} <= set(fed.__all__)
+    for name in fed.__all__:
+        assert getattr(fed, name).__doc__, name
+        assert not getattr(fed, name).__doc__.startswith(f"{name}("), name  # which a dataclass makes up
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "shown"),
+    [
+        (["--help"], 0, "usage: fedprompt COMMAND"),
+        (["train", "--sede", "1"], 2, "unrecognized arguments: --sede"),
+        (["report", "tests/fixtures/format-1/run"], 0, "PromptFL+FT"),
+    ],
+)
+def test_commands_that_need_no_torch_do_not_load_it(words, status, shown):
+    program = "import sys; sys.modules['torch'] = None; from fed.cli.main import main; main()"
+    done = subprocess.run([sys.executable, "-c", program, *words], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
+    assert shown in done.stdout + done.stderr
