@@ -37,6 +37,7 @@ from fed.utils.files import read_json, write_json
 from fed.utils.hashing import digest
 from fed.utils.limits import check_classes
 from fed.utils.stopwatch import Stopwatch
+from fed.utils.tensor_files import Tensors
 from fed.utils.text import a_few
 
 log = logging.getLogger(__name__)
@@ -210,7 +211,8 @@ class RemoteBackend:
 
     def _outcome(self, client: str, rounds: dict[str, list[Round]]) -> Message:
         """What a site needs of every method's training to finish its own run folder."""
-        tensors, methods = {}, {}
+        tensors: Tensors = {}
+        methods = {}
         for method, transport in self._transports.items():
             tensors |= {f"{method.name}/{name}": tensor for name, tensor in method.server.deploy(client).items()}
             # The validation accuracy is left out, since it tells of the other sites.

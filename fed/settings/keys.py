@@ -196,7 +196,7 @@ ENGINE_OPTIONS = {
     "FED.CLIENT_MEMORY_GB": _machine(
         4.0, at_least=0, help="memory for idle clients' state; the state of those who do not fit waits on disk"
     ),
-    "BRFL.SEVERITY": _scoring(5, at_least=1, at_most=5, help="the severity of the corruptions, from 1 to 5"),
+    "BRFL.SEVERITY": _scoring(5, at_least=1, at_most=5, help="the severity of the corruptions"),
     "BRFL.PARAMETER_SET": _scoring(
         0,
         choices=(0, 32, 224),
