@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.datasets import load_digits
 from yacs.config import CfgNode
 
-from fed import DATASET_REGISTRY, DatasetBase, Datum
+from fed import DATASET_REGISTRY, DatasetBase, Datum, Option
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
@@ -17,7 +17,7 @@ class Digits(DatasetBase):
     """scikit-learn's 1,797 handwritten digits."""
 
     template = "a handwritten digit {}."
-    defaults = {"INVERT": False}  # the key DATASET.DIGITS.INVERT
+    defaults = {"INVERT": Option(False, help="draw dark digits on white")}  # the key DATASET.DIGITS.INVERT
 
     def __init__(self, cfg: CfgNode) -> None:
         digits = load_digits()

@@ -12,7 +12,8 @@ from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
 class Mean(Adapter):
     """A weighted mean of the global and the local prompt's probabilities."""
 
-    defaults = {"LOCAL": Option(0.5, at_least=0, at_most=1)}  # the key TTA.MEAN.LOCAL
+    # The key TTA.MEAN.LOCAL.
+    defaults = {"LOCAL": Option(0.5, at_least=0, at_most=1, help="the weight of the local prompt")}
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
         shared = model.clip.logits(stream.features, model.global_prompt).softmax(1)

@@ -13,7 +13,11 @@ from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
 class Shifted(Trainer):
     """A shared context, plus a small shift that stays on each client."""
 
-    defaults = {"N_CTX": Option(4, at_least=1), "PENALTY": 0.1}  # the keys TRAINER.SHIFTED.N_CTX and .PENALTY
+    # The keys TRAINER.SHIFTED.N_CTX and TRAINER.SHIFTED.PENALTY.
+    defaults = {
+        "N_CTX": Option(4, at_least=1, help="context tokens"),
+        "PENALTY": Option(0.1, help="the weight of the shift's squared length in the loss"),
+    }
     personal = ("shift",)
 
     def build(self) -> None:

@@ -17,7 +17,14 @@ class CoCoOp(Trainer):
     mode = "centralised"
     prompts_per_image = True
     coop_equivalent = "CoCoOp"
-    defaults = {"N_CTX": Option(16, at_least=1), "CTX_INIT": ""}
+    defaults = {
+        "N_CTX": Option(16, at_least=1, help="context tokens, drawn from N(0, 0.02²)"),
+        "CTX_INIT": Option(
+            "",
+            yields_to="N_CTX",
+            help='words that the context starts from. Their tokens set its length. CoCoOp\'s preset has "a photo of a"',
+        ),
+    }
 
     def build(self) -> None:
         self.ctx = initial_context(self.clip, self.options.N_CTX, self.options.CTX_INIT)

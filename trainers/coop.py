@@ -16,10 +16,16 @@ class CoOp(Trainer):
     mode = "centralised"
     coop_equivalent = "CoOp"
     defaults = {
-        "N_CTX": Option(16, at_least=1),
-        "CTX_INIT": "",  # words to start from; their tokens then set the length, and CSC is off
-        "CSC": False,  # a context for each class
-        "CLASS_TOKEN_POSITION": Option("end", choices=("end", "middle", "front")),
+        "N_CTX": Option(16, at_least=1, help="context tokens, drawn from N(0, 0.02²)"),
+        "CTX_INIT": Option(
+            "",
+            yields_to="N_CTX",
+            help="words that the context starts from. Their tokens set its length, and `CSC` is then off",
+        ),
+        "CSC": Option(False, help="learn a context for each class name. Such a model cannot score new classes"),
+        "CLASS_TOKEN_POSITION": Option(
+            "end", choices=("end", "middle", "front"), help="where the class name stands in the context"
+        ),
     }
 
     def build(self) -> None:

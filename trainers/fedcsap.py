@@ -22,16 +22,32 @@ class FedCSAP(FedTPG):
     style: Tensor
     images_seen: Tensor
     defaults = {
-        "VISUAL_TOKENS": True,
-        "BLOCKS": Option(4, at_least=1),  # evenly spaced, up to the last
-        "BLOCK_NORM": True,
-        "BLOCK_MERGE": Option("join", choices=("join", "mean")),
-        "STYLE": Option("batch", choices=("batch", "transductive", "image", "none")),
-        "STAGES": Option(2, at_least=0),
-        "REDUCTION": Option(16, at_least=1),
-        "ZERO_HEADS": True,
-        "LAMBDA": Option(0.1, at_least=0),
-        "UNIT_TOKENS": True,
+        "VISUAL_TOKENS": Option(
+            True, help="add each image's visual tokens to the context. Without them the model is FedTPG's"
+        ),
+        "BLOCKS": Option(
+            4,
+            at_least=1,
+            help="how many vision blocks give the content. They are evenly spaced up to the last (3, 6, 9 and 12 of "
+            "ViT-B/16; a ResNet's four stages), and all are used if there are fewer",
+        ),
+        "BLOCK_NORM": Option(
+            True, help="apply a LayerNorm without parameters to each block's mean, since their scales differ widely"
+        ),
+        "BLOCK_MERGE": Option("join", choices=("join", "mean"), help="concatenate the blocks' means, or average them"),
+        "STYLE": Option(
+            "batch",
+            choices=("batch", "transductive", "image", "none"),
+            help="the style: the training batches' mean feature (batch), the same but the test set's mean at test "
+            "time (transductive), or each image's own feature (image). Features have unit length",
+        ),
+        "STAGES": Option(2, at_least=0, help="stages of the injection block, as in APPLeNet"),
+        "REDUCTION": Option(
+            16, at_least=1, help="how many times narrower the hidden layer of each stage is, as in APPLeNet"
+        ),
+        "ZERO_HEADS": Option(True, help="start the heads at zero, so that training starts from FedTPG"),
+        "LAMBDA": Option(0.1, at_least=0, help="the weight of the CRP penalty"),
+        "UNIT_TOKENS": Option(True, help="CRP takes the tokens at unit length, so that shrinking them earns nothing"),
     }
 
     def build(self) -> None:

@@ -20,12 +20,19 @@ class FedOTP(Trainer):
     first_round_needs_all = True
     uses_learned_class_features = True
     defaults = {
-        "N_CTX": Option(16, at_least=1),
-        "GAMMA": Option(0.8, above=0, at_most=1),
-        "EPS": Option(0.1, at_least=0.005),  # below that, exp(−2/ε) leaves even a double's range
-        "BALANCED": False,
-        "THRESH": Option(1e-3, at_least=0),
-        "MAX_ITER": Option(100, at_least=1),
+        "N_CTX": Option(16, at_least=1, help="tokens of each of the two contexts"),
+        "GAMMA": Option(0.8, above=0, at_most=1, help="the mass that is transported from the prompts to the patches"),
+        "EPS": Option(
+            0.1,
+            at_least=0.005,
+            help="ε, the weight of the plan's entropy. Below 0.005, exp(−2/ε) is too small to work with even in "
+            "double precision",
+        ),
+        "BALANCED": Option(False, help="use plain Sinkhorn, in which every patch takes its full share"),
+        "THRESH": Option(
+            1e-3, at_least=0, help="the iteration stops when the mean change of its scaling vector is below this"
+        ),
+        "MAX_ITER": Option(100, at_least=1, help="the iteration stops after this many steps in any case"),
     }
 
     def build(self) -> None:

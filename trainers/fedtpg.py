@@ -15,7 +15,10 @@ class FedTPG(Trainer):
     """A shared generator writes one context for whichever set of class names is being told apart."""
 
     presets_from = "FedCSAP"
-    defaults = {"N_CTX": Option(4, at_least=1), "HEADS": Option(4, at_least=1)}
+    defaults = {
+        "N_CTX": Option(4, at_least=1, help="tokens of the generated context"),
+        "HEADS": Option(4, at_least=1, help="heads of the generator's attention"),
+    }
 
     def build(self) -> None:
         width, heads = self.clip.text.width, self.options.HEADS

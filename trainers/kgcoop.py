@@ -16,7 +16,14 @@ class KgCoOp(CoOp):
     """CoOp, held near the text features of the dataset's hand-written prompt."""
 
     uses_learned_class_features = True
-    defaults = {"N_CTX": Option(4, at_least=1), "W": Option(8.0, at_least=0)}
+    defaults = {
+        "N_CTX": Option(4, at_least=1),
+        "W": Option(
+            8.0,
+            at_least=0,
+            help="the weight of the penalty, which is one minus the mean cosine to the template's text features",
+        ),
+    }
 
     def loss(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
         learned = self.learned_class_features(classes)

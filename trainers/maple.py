@@ -18,9 +18,18 @@ class MaPLe(Trainer):
     mode = "centralised"
     needs = ("pixels",)
     defaults = {
-        "N_CTX": Option(2, at_least=1),
-        "CTX_INIT": "a photo of a",  # the context starts as its first N_CTX tokens, and the rest stay frozen
-        "PROMPT_DEPTH": Option(9, at_least=1),
+        "N_CTX": Option(2, at_least=1, help="prompt tokens in each block"),
+        "CTX_INIT": Option(
+            "a photo of a",
+            yields_to="N_CTX",
+            help="the context starts as the first `N_CTX` tokens of these words, and the rest stay frozen. If there "
+            "are too few, the context is random",
+        ),
+        "PROMPT_DEPTH": Option(
+            9,
+            at_least=1,
+            help="blocks that take prompts. It is cut to the depth of the shallower tower, with a note under the table",
+        ),
     }
 
     def build(self) -> None:

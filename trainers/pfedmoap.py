@@ -28,13 +28,23 @@ class pFedMoAP(Trainer):
     holds_from_other_clients = "other clients' prompts, as its experts"
     uses_learned_class_features = True
     defaults = {
-        "N_CTX": Option(16, at_least=1),
-        "EXPERTS": Option(10, at_least=2),  # the client's own prompt is one of them
-        "SELECT": Option("nearest", choices=("nearest", "random")),
-        "LAMBDA": Option(0.5, at_least=0),
-        "GATE_WIDTH": Option(128, at_least=1),
-        "GATE_HEADS": Option(8, at_least=1),
-        "GATE_LR": Option(0.01, at_least=0),
+        "N_CTX": Option(16, at_least=1, help="tokens of each context"),
+        "EXPERTS": Option(
+            10,
+            at_least=2,
+            help="prompts in the mixture, the client's own included. In its first round a client has no others",
+        ),
+        "SELECT": Option(
+            "nearest",
+            choices=("nearest", "random"),
+            help="which other clients' prompts a client gets: those nearest to its last upload, or random ones",
+        ),
+        "LAMBDA": Option(0.5, at_least=0, help="the weight of the plain logits of the client's own prompt"),
+        "GATE_WIDTH": Option(128, at_least=1, help="how many evenly spaced coordinates of a feature the gate reads"),
+        "GATE_HEADS": Option(8, at_least=1, help="heads of the gate's attention"),
+        "GATE_LR": Option(
+            0.01, at_least=0, help="the gate's constant learning rate. The rest of its optimiser follows `OPTIM`"
+        ),
     }
 
     def build(self) -> None:

@@ -16,11 +16,24 @@ class Blend(CalibratedAdapter):
     """For each image, weighs the client's usual data against anything else, with no gradient and no extra view."""
 
     defaults = {
-        "ONLINE": False,
-        "MEMORY": Option(32, at_least=1),  # images, for the running share
-        "USUAL_PROMPT": Option("local", choices=("local", "global")),
-        "CAUTION": True,
-        "PRIOR_POWER": Option(0.5, above=0),  # below 1, since the local prompt has learned a part of π
+        "ONLINE": Option(
+            False, help="take the images one at a time, with w from the earlier ones alone, and a running margin"
+        ),
+        "MEMORY": Option(32, at_least=1, help="with `ONLINE`, about how many images w and the running margin remember"),
+        "USUAL_PROMPT": Option(
+            "local",
+            choices=("local", "global"),
+            help="the prompt for images of the client's usual kind; global puts q in place of l in step 4",
+        ),
+        "CAUTION": Option(
+            True, help="raise the temperature where the stream's margin is small; False leaves out step 1"
+        ),
+        "PRIOR_POWER": Option(
+            0.5,
+            above=0,
+            help="the power of π in step 4. It is below 1 since the local prompt has learned a part of π. *Plain* "
+            "Blend has 1, and no step 1",
+        ),
     }
 
     def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> dict[str, Tensor]:

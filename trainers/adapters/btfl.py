@@ -22,7 +22,16 @@ _TINY = 1e-12
 class BTFL(CalibratedAdapter):
     """Image by image, mixes the two prompts by a Beta belief in the share of other clients' images."""
 
-    defaults = {"BOUND": Option(4.0, at_least=0), "MEMORY": Option(300, at_least=10)}
+    defaults = {
+        "BOUND": Option(
+            4.0,
+            at_least=0,
+            help="limits one image's evidence: its likelihood ratio stays within a factor of 1 plus this",
+        ),
+        "MEMORY": Option(
+            300, at_least=10, help="when the belief's counts add up to more than this, they shrink to a tenth"
+        ),
+    }
 
     def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
         kept = super().calibrate(model, features, labels)

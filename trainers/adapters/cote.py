@@ -24,21 +24,69 @@ class COTE(SteppingAdapter):
     """Picks a starting prompt by MoDA, then tunes it on confident images together and on the others singly."""
 
     defaults = {
-        "LAMBDA": Option(0.9, at_least=0),
-        "TAU": Option(0.7, at_least=0, at_most=1),
-        "BETA": Option(0.1, above=0, at_most=1),
-        "D_MAX": Option("1-1/k", choices=("1-1/k", "1/k")),
-        "HISTOGRAM": Option("local", choices=("local", "global", "clip")),
-        "CONFIDENCE": Option("clip", choices=("clip", "local")),
-        "TIE": Option("local", choices=("local", "global")),
-        "LOW_LOSS": Option("paper", choices=("paper", "tpt")),
-        "HIGH_LR": Option(-1.0, at_least=0),  # -1: the training rate; 0: no step
-        "LOW_LR": Option(-1.0, at_least=0),
-        # The paper's ablations: Table 3, Table 4 and Figure 3.
-        "STATISTIC": Option("moda", choices=("moda", "gini", "entropy", "regularity")),
-        "BRANCH": Option("both", choices=("both", "high", "low")),
-        "ROUTING": True,
-        "PHI": Option(-1.0, at_least=0, at_most=1),  # -1: adaptive
+        "LAMBDA": Option(0.9, at_least=0, help="the paper's λ, in ψ = M − λ·M_csi. Figure 3 varies it"),
+        "TAU": Option(
+            0.7,
+            at_least=0,
+            at_most=1,
+            help="the paper's τ: the top probability above which an image is high-confidence",
+        ),
+        "BETA": Option(0.1, above=0, at_most=1, help="the paper's share of views kept; at least one view is"),
+        "D_MAX": Option(
+            "1-1/k",
+            choices=("1-1/k", "1/k"),
+            help="the largest deviation, by which the regularity R is scaled. Eq. 8 prints 1/k, but the deviation "
+            "reaches 1 − 1/k, which would make R negative. With `1/k`, R is floored at 0",
+        ),
+        "HISTOGRAM": Option(
+            "local",
+            choices=("local", "global", "clip"),
+            help="the prompt whose predictions MoDA counts. The text says the deployed model and Figure 2 says CLIP; "
+            "local is [better on validation](results.md#choosing-the-settings)",
+        ),
+        "CONFIDENCE": Option(
+            "clip",
+            choices=("clip", "local"),
+            help="the prompt whose top probability is compared with τ. The method section says CLIP, and the "
+            "introduction the local prompt",
+        ),
+        "TIE": Option(
+            "local",
+            choices=("local", "global"),
+            help="the route at ψ = 0. ψ is taken as 0 when one class is predicted throughout",
+        ),
+        "LOW_LOSS": Option(
+            "paper",
+            choices=("paper", "tpt"),
+            help="the loss for low-confidence images. Eq. 22 raises the entropy, the reverse of TPT, which it cites. "
+            "`tpt` lowers the entropy of the most confident views' mean prediction",
+        ),
+        "HIGH_LR": Option(
+            -1.0,
+            at_least=0,
+            help="the learning rate for high-confidence images, which the paper does not give; -1 is the training "
+            "rate, and 0 leaves the step out. Steps are plain SGD, with no momentum or decay",
+        ),
+        "LOW_LR": Option(-1.0, at_least=0, help="like `HIGH_LR`, for low-confidence images"),
+        "STATISTIC": Option(
+            "moda",
+            choices=("moda", "gini", "entropy", "regularity"),
+            help="Table 3: the statistic behind ψ. Each is compared with the same statistic of the even histogram",
+        ),
+        "BRANCH": Option(
+            "both", choices=("both", "high", "low"), help="Table 4: high or low sends every image down that branch"
+        ),
+        "ROUTING": Option(
+            True,
+            help="Table 4: False always starts from the local prompt. The paper's columns equal its PromptFL+FT and "
+            "TPT rows, so it seems to drop the routing",
+        ),
+        "PHI": Option(
+            -1.0,
+            at_least=0,
+            at_most=1,
+            help="Figure 3: a fixed φ, the weight of the regularity in MoDA; -1 is the adaptive φ",
+        ),
     }
 
     def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:

@@ -18,9 +18,11 @@ class PL(SteppingAdapter):
     """Batch by batch, trains the local prompt on its own predictions."""
 
     defaults = {
-        "LR": Option(-1.0, at_least=0),  # -1: the training rate
-        "BATCH_SIZE": Option(-1, at_least=1),  # -1: the training batch
-        "THRESHOLD": Option(0.0, at_least=0, at_most=1),
+        "LR": Option(-1.0, at_least=0, help="the learning rate; -1 is the training rate"),
+        "BATCH_SIZE": Option(-1, at_least=1, help="images in a step; -1 is the training batch size"),
+        "THRESHOLD": Option(
+            0.0, at_least=0, at_most=1, help="the top probability above which an image is learned from"
+        ),
     }
 
     def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:

@@ -21,10 +21,10 @@ class StatA(Adapter):
     """Fits a Gaussian for each class to a whole batch, anchored to the class's text, with no gradient."""
 
     defaults = {
-        "ALPHA": Option(1.0, above=0),  # the anchor's weight, in images
-        "LAMBDA": Option(1.0, at_least=0),
-        "SOFT": False,
-        "BATCH_SIZE": Option(-1, at_least=1),  # -1: the whole stream
+        "ALPHA": Option(1.0, above=0, help="the weight of a class's text anchor, counted in images"),
+        "LAMBDA": Option(1.0, at_least=0, help="the weight of an image's three nearest neighbours"),
+        "SOFT": Option(False, help="count a class's images by their probabilities, not by their top class"),
+        "BATCH_SIZE": Option(-1, at_least=1, help="images that are fitted together; -1 is the whole stream"),
         "START": START,
     }
 

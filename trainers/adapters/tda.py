@@ -21,9 +21,19 @@ class TDA(Adapter):
     """Online, with no gradient: images like the surest so far vote for their class, and like the unsure, against."""
 
     defaults = {
-        "ALPHA": Option(2.0, at_least=0),
-        "BETA": Option(5.0, at_least=0),
-        "NEGATIVE_ALPHA": Option(0.117, at_least=0),
+        "ALPHA": Option(
+            2.0,
+            at_least=0,
+            help="the weight of the sure images. The default is the reference code's for ImageNet; it tunes this for "
+            "each dataset",
+        ),
+        "BETA": Option(
+            5.0,
+            at_least=0,
+            help="how sharply a sure image's vote falls with its distance. The default is also the one for ImageNet, "
+            "and tuned likewise",
+        ),
+        "NEGATIVE_ALPHA": Option(0.117, at_least=0, help="the weight of the unsure images"),
         "START": START,
     }
 

@@ -18,10 +18,14 @@ class TENT(SteppingAdapter):
     """Batch by batch, lowers the entropy of the local prompt's predictions."""
 
     defaults = {
-        "LR": Option(1e-3, at_least=0),
-        "BATCH_SIZE": Option(-1, at_least=1),  # -1: the training batch
-        "STEPS": Option(1, at_least=1),
-        "EPISODIC": False,
+        "LR": Option(1e-3, at_least=0, help="Adam's learning rate, which is not comparable with SGD's"),
+        "BATCH_SIZE": Option(-1, at_least=1, help="images in a step; -1 is the training batch size. TENT's own is 200"),
+        "STEPS": Option(1, at_least=1, help="steps on each batch"),
+        "EPISODIC": Option(
+            False,
+            help="start afresh on every batch. With only one step, the predictions are then those of the unadapted "
+            "prompt",
+        ),
     }
 
     def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:

@@ -16,9 +16,11 @@ class TPT(Adapter):
     """For each image by itself, lowers the entropy of its most confident views' mean prediction."""
 
     defaults = {
-        "LR": Option(5e-3, at_least=0),
-        "SHARE": Option(0.1, above=0, at_most=1),
-        "STEPS": Option(1, at_least=1),
+        "LR": Option(5e-3, at_least=0, help="AdamW's learning rate, which is not comparable with SGD's"),
+        "SHARE": Option(
+            0.1, above=0, at_most=1, help="the share of the `TTA.VIEWS` views that are kept; at least one is"
+        ),
+        "STEPS": Option(1, at_least=1, help="steps on each image"),
         "START": START,
     }
 

@@ -12,7 +12,11 @@ from fed.clip.cohorts import Routine, alone, through_tower
 from fed.utils.progress import progress
 
 IMAGES_AT_ONCE = 256  # whose views are held in memory
-START = Option("local", choices=("local", "global", "clip"))
+START = Option(
+    "local",
+    choices=("local", "global", "clip"),
+    help="the prompt to start from. clip is the dataset's template, as in the method's paper",
+)
 
 Loss = Callable[[Tensor], Tensor]  # of logits
 MakeOptimiser = Callable[[list[Tensor]], Optimizer]

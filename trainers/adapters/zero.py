@@ -18,7 +18,12 @@ _TIE_BREAK = 0.5  # of a vote
 class ZERO(Adapter):
     """An image's most confident views vote, with no gradient. Its probabilities are their shares of the votes."""
 
-    defaults = {"SHARE": Option(0.3, above=0, at_most=1), "START": START}
+    defaults = {
+        "SHARE": Option(
+            0.3, above=0, at_most=1, help="the share of the `TTA.VIEWS` views that vote; at least one does"
+        ),
+        "START": START,
+    }
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
         texts = model.clip.logit_scale * model.clip.text.encode(starting_prompt(model, self.options.START))
