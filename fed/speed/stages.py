@@ -57,7 +57,7 @@ def text(clip: Backbone) -> Figures:
         partial(both_ways, baselines.coop_encoder(clip)),
         truncated=partial(both_ways, baselines.coop_encoder(clip, truncated=True)),
     )
-    return figures | _by_path(figures) | {"classes": len(TEXTS), "context_tokens": CONTEXT_TOKENS}
+    return figures | {"classes": len(TEXTS), "context_tokens": CONTEXT_TOKENS}
 
 
 def promptfl_round(clip: Backbone, scratch: Path) -> Figures:
@@ -106,7 +106,7 @@ def step(clip: Backbone, trainer: str) -> Figures:
         return {"loss": loss, "relative_gradient": torch.cat(gradients)}
 
     figures = compare(clip, partial(take, ours, encoded(ours)), lambda: take(plain, encoded(plain)))
-    return figures | _by_path(figures) | {"trainer": trainer, "classes": _STEP_CLASSES, "images": _STEP_IMAGES}
+    return figures | {"trainer": trainer, "classes": _STEP_CLASSES, "images": _STEP_IMAGES}
 
 
 def adapt(clip: Backbone, scratch: Path, cached: bool) -> Figures:
@@ -124,8 +124,3 @@ def adapt(clip: Backbone, scratch: Path, cached: bool) -> Figures:
         }
 
     return compare(clip, ours, plain) | {"classes": len(TEXTS), "views": _VIEWS}
-
-
-def _by_path(figures: Figures) -> Figures:
-    """Programs read the seconds under these names too."""
-    return {"seconds_shared_prefix": figures["seconds_ours"], "seconds_padded": figures["seconds_plain"]}
