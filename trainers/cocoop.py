@@ -4,14 +4,14 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
-from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
-from fed.trainers.common import FederatedBaseline, class_texts, initial_context
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt
+from fed.trainers.common import ContextTrainer, FederatedBaseline, class_texts, initial_context
 
 __all__ = ["CoCoOp", "FedCoCoOp"]
 
 
 @TRAINER_REGISTRY.register()
-class CoCoOp(Trainer):
+class CoCoOp(ContextTrainer):
     """A context that a small network shifts for each image."""
 
     mode = "centralised"

@@ -1,9 +1,27 @@
 """What several methods have alike."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import nn
 
 from fed import Backbone, Classes, Trainer
+
+
+class ContextTrainer(Trainer):
+    """A trainer with a parameter `ctx`, whose number of tokens is its key N_CTX."""
+
+    def shape_advice(self, name: str, stored_shape: Sequence[int]) -> str:
+        own_shape, node = self.state_dict()[name].shape, self.config_node()
+        # A context of another width comes from another backbone, which no key of the trainer can cure.
+        if name.endswith("ctx") and len(stored_shape) > 1 and stored_shape[-1] == own_shape[-1]:
+            if stored_shape[-2] != own_shape[-2]:
+                return f"set {node}.N_CTX {stored_shape[-2]}, with no CTX_INIT of another length"
+            if len(stored_shape) == len(own_shape):
+                return "a context for each class fits only the classes that it was trained on"
+            if "CSC" in self.options:
+                return f"set {node}.CSC {len(stored_shape) == 3}"
+        return super().shape_advice(name, stored_shape)
 
 
 class FederatedBaseline(Trainer):

@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from fed import TRAINER_REGISTRY, Classes, Option, Prompt, Trainer, UserError
-from fed.trainers.common import FederatedBaseline, class_texts, initial_context
+from fed import TRAINER_REGISTRY, Classes, Option, Prompt, UserError
+from fed.trainers.common import ContextTrainer, FederatedBaseline, class_texts, initial_context
 
 __all__ = ["CoOp", "FedCoOp"]
 
 
 @TRAINER_REGISTRY.register()
-class CoOp(Trainer):
+class CoOp(ContextTrainer):
     """One learned context in front of every class name."""
 
     mode = "centralised"

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
-from fed.trainers.common import class_texts, initial_context
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt
+from fed.trainers.common import ContextTrainer, class_texts, initial_context
 
 __all__ = ["FedOTP"]
 
@@ -12,7 +12,7 @@ _SHARE_THAT_LEAVES = 0.3
 
 
 @TRAINER_REGISTRY.register()
-class FedOTP(Trainer):
+class FedOTP(ContextTrainer):
     """A global and a local prompt, matched to an image's patches by unbalanced optimal transport."""
 
     personal = ("local_ctx",)

@@ -5,14 +5,14 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
-from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
-from fed.trainers.common import FederatedBaseline, class_texts
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt
+from fed.trainers.common import ContextTrainer, FederatedBaseline, class_texts
 
 __all__ = ["FedMaPLe", "MaPLe"]
 
 
 @TRAINER_REGISTRY.register()
-class MaPLe(Trainer):
+class MaPLe(ContextTrainer):
     """Prompts in the first blocks of both towers. The visual ones are linear maps of the text ones."""
 
     mode = "centralised"

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer, UserError
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, UserError
 from fed.federation.messages import Message
 from fed.federation.server import FedAvg
-from fed.trainers.common import class_texts, initial_context
+from fed.trainers.common import ContextTrainer, class_texts, initial_context
 from fed.utils.seeding import generator
 from fed.utils.tensor_files import Tensors
 
@@ -19,7 +19,7 @@ _POOL = "pool/"
 
 
 @TRAINER_REGISTRY.register()
-class pFedMoAP(Trainer):
+class pFedMoAP(ContextTrainer):
     """A shared prompt, mixed with other clients' prompts by a gate that stays on the client."""
 
     experts: Tensor

@@ -115,8 +115,8 @@ class Trainer(HasOptions, nn.Module):
         """Attributes that train at a constant rate of their own."""
         return {}
 
-    def shape_advice(self, name: str, stored: Sequence[int]) -> str:
-        """Which setting to change so that the parameter `name` gets the shape that a checkpoint has `stored`."""
+    def shape_advice(self, name: str, stored_shape: Sequence[int]) -> str:
+        """Which setting to change so that the parameter `name` gets the `stored_shape` of a checkpoint."""
         return "use the backbone and settings that it was trained with"
 
     def make_server(self, shared: Tensors, by_size: bool, seed: int) -> FedAvg:
