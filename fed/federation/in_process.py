@@ -10,10 +10,13 @@ from fed.utils.progress import progress
 
 
 class InProcess:
-    """Clients of about one size work as a cohort, whose steps share calls of the text tower.
+    """Runs clients of similar size together as a cohort, whose steps share calls of the text tower.
 
-    Who shares a call can change the rounding. So cohorts depend only on who is asked, and one that was cut short is
-    done again whole.
+    Which clients share a call can change the rounding. So that a resumed run equals an unbroken one, cohorts depend
+    only on which clients are asked, and a cohort that was interrupted is run again in full.
+
+    Args:
+        clients: all clients, by name.
     """
 
     def __init__(self, clients: Mapping[str, Client]) -> None:
@@ -25,9 +28,17 @@ class InProcess:
 
     @property
     def away(self) -> list[str]:
+        """The clients that are out of reach, which in one process is none."""
         return []
 
     def call(self, verb: str, messages: Mapping[str, Message], label: str = "") -> dict[str, Message]:
+        """Have each client answer its message, and return the replies by client name.
+
+        Args:
+            verb: the `Client` method to call, such as "fit".
+            messages: the message for each client that is asked, by client name.
+            label: the title of a progress bar; with none, no bar is shown.
+        """
         waiting = sorted((self._clients[name] for name in messages), key=lambda client: (-client.size, client.name))
         replies: dict[str, Message] = {}
         with progress(label, "client", total=len(waiting), disable=None if label else True) as bar:
@@ -40,6 +51,7 @@ class InProcess:
 
 
 def _ask_first_cohort(waiting: list[Client], verb: str, messages: Mapping[str, Message]) -> dict[str, Message]:
+    """The replies of as many clients from the front of `waiting` as can share a call of the text tower."""
     cohort: dict[str, Client] = {}
     room = len(waiting)
     for client in waiting:
@@ -47,6 +59,7 @@ def _ask_first_cohort(waiting: list[Client], verb: str, messages: Mapping[str, M
         if len(cohort) >= room:
             break
         cohort[client.name] = client
+    # Replies kept from an earlier run are used only if the whole cohort has them.
     kept = {name: reply for name, client in cohort.items() if (reply := client.kept_reply(verb, messages[name]))}
     if len(kept) == len(cohort):
         return kept
@@ -55,5 +68,6 @@ def _ask_first_cohort(waiting: list[Client], verb: str, messages: Mapping[str, M
 
 
 def _answering(client: Client, verb: str, message: Message) -> Routine[Message]:
+    """The client's answer as a routine, whether its method is a routine or a plain call."""
     reply = getattr(client, verb)(message)
     return (yield from reply) if isinstance(reply, Generator) else reply

@@ -1,4 +1,4 @@
-"""The rate of each round, and a client's optimiser."""
+"""The learning rate of each round, and a client's optimiser."""
 
 import math
 from collections.abc import Mapping
@@ -16,16 +16,40 @@ _LINEAR_WARMUP_START = 1e-5
 def rates(
     lr: float, rounds: int, scheduler: str, warmup: int = 0, warmup_lr: float = 1e-5, warmup_type: str = "constant"
 ) -> list[float]:
-    """Dassl's schedule, over rounds: after a warm-up, the cosine starts from its top and keeps its period."""
-    first = [warmup_lr] * warmup
+    """The learning rate of each round, by Dassl's schedule with rounds in place of epochs.
+
+    After a warm-up, the cosine starts from its top and keeps its period, so its last rates are never reached.
+
+    Args:
+        lr: the highest rate.
+        rounds: how many rates to return.
+        scheduler: "cosine"; any other keeps the rate constant.
+        warmup: rounds of warm-up.
+        warmup_lr: the rate of a constant warm-up.
+        warmup_type: "constant" or "linear".
+    """
+    warming_up = [warmup_lr] * warmup
     if warmup_type == "linear":
-        first = [lr * done / warmup if done else _LINEAR_WARMUP_START for done in range(warmup)]
-    factors = [(1 + math.cos(math.pi * done / rounds)) / 2 for done in range(rounds)]
-    return [*first, *(lr * factor if scheduler == "cosine" else lr for factor in factors)][:rounds]
+        warming_up = [lr * done / warmup if done else _LINEAR_WARMUP_START for done in range(warmup)]
+    afterwards = [lr] * rounds
+    if scheduler == "cosine":
+        factors = [(1 + math.cos(math.pi * done / rounds)) / 2 for done in range(rounds)]
+        afterwards = [lr * factor for factor in factors]
+    return (warming_up + afterwards)[:rounds]
 
 
 @dataclass(frozen=True)
 class Optimisation:
+    """How a client takes its steps, apart from the learning rate.
+
+    Args:
+        name: "sgd", "adam" or "adamw".
+        momentum: SGD's momentum.
+        weight_decay: applied to every parameter.
+        batch_size: images in a step.
+        drop_last: whether to drop an epoch's partial batch, unless it is the only batch.
+    """
+
     name: str = "sgd"
     momentum: float = 0.9
     weight_decay: float = 5e-4
@@ -33,39 +57,49 @@ class Optimisation:
     drop_last: bool = True
 
     def batches(self, order: torch.Tensor) -> list[torch.Tensor]:
+        """One epoch's batches, from the indices of the images in shuffled order, [N]."""
         batches = list(order.split(self.batch_size))
         is_partial = len(batches) > 1 and len(batches[-1]) < self.batch_size
         return batches[:-1] if self.drop_last and is_partial else batches
 
     @property
     def slots(self) -> int:
-        """How many tensors it keeps for each parameter."""
+        """How many tensors the optimiser keeps for each parameter: SGD's momentum, or Adam's two moments."""
         return 1 if self.name == "sgd" else 2
 
     def optimiser(
         self, parameters: Mapping[str, torch.Tensor], lr: float, state: Tensors, own_rates: Mapping[str, float] = {}
     ) -> torch.optim.Optimizer:
-        """One that carries on from `state`, which is `state_of` an earlier one, or empty.
+        """A torch optimiser that carries on where an earlier one stopped.
 
-        Parameters under an attribute in `own_rates` take that rate in place of `lr`.
+        Args:
+            parameters: the tensors to train, by name.
+            lr: the learning rate.
+            state: what `state_of` returned for the earlier optimiser, or empty for a fresh start.
+            own_rates: rates that replace `lr` for the parameters under these attribute names.
         """
-        groups: dict[float, list[str]] = {}
+        names_by_rate: dict[float, list[str]] = {}
         for name in parameters:
-            groups.setdefault(own_rates.get(name.split(".")[0], lr), []).append(name)
+            attribute = name.split(".")[0]
+            names_by_rate.setdefault(own_rates.get(attribute, lr), []).append(name)
+        groups = [{"params": [parameters[name] for name in names], "lr": rate} for rate, names in names_by_rate.items()]
         kind = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[self.name]
         extra = {"momentum": self.momentum} if self.name == "sgd" else {}
-        grouped = [{"params": [parameters[name] for name in names], "lr": rate} for rate, names in groups.items()]
-        optimiser = kind(grouped, weight_decay=self.weight_decay, **extra)
-        numbers = {name: number for number, name in enumerate(chain(*groups.values()))}
+        optimiser = kind(groups, weight_decay=self.weight_decay, **extra)
+
+        # torch's state_dict knows a parameter by its position, counted through the groups.
+        positions = {name: position for position, name in enumerate(chain(*names_by_rate.values()))}
         slots: dict[int, Tensors] = {}
         for key, tensor in state.items():
             name, slot = key.rsplit("/", 1)
-            slots.setdefault(numbers[name], {})[slot] = tensor.clone()  # a step that fails must leave `state` whole
+            # A copy, so that a step which fails leaves `state` as it was.
+            slots.setdefault(positions[name], {})[slot] = tensor.clone()
         optimiser.load_state_dict({**optimiser.state_dict(), "state": slots})
         return optimiser
 
 
 def state_of(optimiser: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]) -> Tensors:
+    """The optimiser's tensors for these parameters, under names such as "ctx/momentum_buffer"."""
     return {
         f"{name}/{slot}": tensor
         for name, parameter in parameters.items()

@@ -9,27 +9,35 @@ from fed.utils.tensor_files import Tensors
 
 
 class FedAvg:
-    """A method with a server of its own extends this one."""
+    """The server that averages the clients' uploads. A method with a server of its own extends this class.
+
+    Args:
+        shared: the initial values of the shared tensors, by name.
+        by_size: whether to weigh each upload by its client's number of training images, or all equally.
+    """
 
     def __init__(self, shared: Tensors, by_size: bool = True) -> None:
         self.shared = shared
         self._by_size = by_size
 
     def send(self, client: str) -> Tensors:
-        """What a client starts a round from."""
+        """The tensors that this client starts a round from."""
         return self.shared
 
     def deploy(self, client: str) -> Tensors:
-        """What a client is fine-tuned and tested with."""
+        """The tensors that this client is fine-tuned and tested with, after the last round."""
         return self.shared
 
     def state(self) -> Tensors:
+        """All that a checkpoint must hold for `restore` to carry on from here."""
         return self.shared
 
     def restore(self, state: Tensors) -> None:
+        """Carry on from what `state` returned."""
         self.shared = state
 
     def merge(self, uploads: Mapping[str, Message]) -> None:
+        """Replace the shared tensors by the weighted mean of a round's uploads, which are keyed by client name."""
         # In name order, so that the sum's rounding does not depend on who answered first.
         ordered = [uploads[client] for client in sorted(uploads)]
         weights = [upload.values["examples"] if self._by_size else 1 for upload in ordered]

@@ -1,4 +1,7 @@
-"""What a test-time method defines, and what it is given."""
+"""What a test-time method defines, and what it is given.
+
+In shapes, N counts images and C classes, and E is the width of a feature.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,24 +21,35 @@ from fed.federation.optimisation import Optimisation
 from fed.settings.options import HasOptions
 from fed.utils.tensor_files import Tensors
 
-Readings = dict[str, float | str]
+Readings = dict[str, float | str]  # what an adapter reports about a stream, for results.json
 
-_USUAL = Optimisation()
+_DEFAULT_OPTIMISATION = Optimisation()
 
 
 @dataclass(frozen=True)
 class Deployed:
-    """What a client holds after training."""
+    """What a client holds after training.
+
+    Args:
+        clip: the frozen backbone.
+        global_prompt: the prompt after the last round.
+        local_prompt: the prompt after the client's fine-tuning. Without fine-tuning, it equals the global prompt.
+        clip_prompt: the dataset's hand-written template, as a prompt that can be tuned.
+        lr: the learning rate of training.
+        batch_size: the batch size of training.
+        calibration: what this adapter's `calibrate` returned on this client.
+    """
 
     clip: Backbone
-    global_prompt: Prompt  # after the last round
-    local_prompt: Prompt  # after fine-tuning; without any, the same as the global one
-    clip_prompt: Prompt  # the dataset's template
-    lr: float  # the training rate
-    batch_size: int  # the training batch
-    _chunk: int = 0
-    optimisation: Optimisation = _USUAL
-    calibration: Tensors = field(default_factory=dict, kw_only=True)  # what the adapter's `calibrate` returned
+    global_prompt: Prompt
+    local_prompt: Prompt
+    clip_prompt: Prompt
+    lr: float
+    batch_size: int
+    # The next two are the engine's, and not yet for users.
+    _chunk: int = 0  # DATALOADER.CHUNK
+    optimisation: Optimisation = _DEFAULT_OPTIMISATION  # the optimiser settings of training
+    calibration: Tensors = field(default_factory=dict, kw_only=True)
 
     def contexts_at_once(self, prompt: Prompt) -> int:
         """How many copies of this prompt one backward pass has room for."""
@@ -43,7 +57,18 @@ class Deployed:
 
 
 class Stream:
-    """A client's unlabelled images, in the order of their arrival."""
+    """A client's unlabelled images, in the order of their arrival.
+
+    The engine makes streams. An adapter reads `len(stream)`, `features` and `views`; `pictures`, `encode` and
+    `once_per_image` are the engine's, and not yet for users.
+
+    Args:
+        pictures: the N images.
+        encode: gives the features of images, through the cache.
+        seed: the seed of the random views.
+        views: how many views each image has, itself included.
+        known: where `once_per_image` keeps its results, shared by the streams of one client.
+    """
 
     def __init__(
         self, pictures: Sequence[Picture], encode: ImageFeatures, seed: int, views: int, known: Tensors | None = None
@@ -56,30 +81,47 @@ class Stream:
 
     @cached_property
     def features(self) -> Tensor:
-        """[N, E], of unit length."""
+        """The images' features, [N, E], of unit length."""
         return self.encode(self.pictures)
 
     def views(self, indices: Tensor) -> Tensor:
-        """[len(indices), TTA.VIEWS, E]: each image as it is, then its random crops and flips."""
-        numbers, plain = range(1, self._views), self.features[indices, None]
+        """The unit features of the views of the images at these indices: [B] → [B, TTA.VIEWS, E].
+
+        An image's first view is the image itself, and the others are random crops with random flips.
+        """
+        originals = self.features[indices, None]
+        numbers = range(1, self._views)
         wanted = [View(self.pictures[index], self._seed, number) for index in indices.tolist() for number in numbers]
-        crops = self.encode(wanted, "views") if wanted else plain[:0]
-        return torch.cat([plain, crops.view(len(indices), len(numbers), plain.shape[-1])], dim=1)
+        crops = self.encode(wanted, "views") if wanted else originals[:0]
+        return torch.cat([originals, crops.view(len(indices), len(numbers), originals.shape[-1])], dim=1)
 
     def once_per_image(self, work: str, indices: Tensor, compute: Callable[[Tensor], Tensor]) -> Tensor:
-        """`compute(indices)`, whose every row must depend on nothing but its image and what `work` names.
+        """Return `compute(indices)`, but compute only the rows that no earlier stream of this client has.
 
-        Mix repeats the images of a client's other streams, so this spares half of such work.
+        The Mix stream repeats the images of a client's other streams, so this saves half of such work.
+
+        Args:
+            work: a name for the computation. A row may depend only on its image and on this name.
+            indices: [B], positions in this stream.
+            compute: given some of the indices, returns one row for each.
         """
         known = {} if self._known is None else self._known
         keys = [f"{work} {self.pictures[index].key}" for index in indices.tolist()]
-        if new := {key: index for key, index in zip(keys, indices.tolist(), strict=True) if key not in known}:
-            known.update(zip(new, compute(indices.new_tensor(list(new.values()))), strict=True))
+        missing = {key: index for key, index in zip(keys, indices.tolist(), strict=True) if key not in known}
+        if missing:
+            rows = compute(indices.new_tensor(list(missing.values())))
+            known.update(zip(missing, rows, strict=True))
         return torch.stack([known[key] for key in keys])
 
 
 class Adapter(HasOptions):
-    """A new one is made for every stream, so nothing carries over from one to the next."""
+    """A test-time method, which classifies a stream of images without their labels.
+
+    A subclass defines `predict`. A new adapter is made for every stream, so nothing carries over to the next.
+
+    Args:
+        options: the values of this adapter's config keys.
+    """
 
     config_section = "TTA"
 
@@ -87,19 +129,36 @@ class Adapter(HasOptions):
         self.options = options
 
     def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> Tensors:
-        """Optional: what to keep from the client's training images. It is saved there, and never uploaded."""
+        """Optionally, compute tensors from the client's training images, which `predict` gets as `model.calibration`.
+
+        They are saved on the client, and never uploaded.
+
+        Args:
+            model: the client's prompts and backbone.
+            features: the training images' unit features, [N, E].
+            labels: their classes, [N].
+        """
         return {}
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
-        """Class probabilities, [N, C], and any readings worth recording. Gradients are off unless enabled."""
+        """Return class probabilities, [N, C], and any readings to record. Gradients are off unless it enables them.
+
+        Args:
+            model: the client's prompts and backbone, which must be left unchanged.
+            stream: the N images to classify.
+        """
         raise NotImplementedError
 
 
 class SteppingAdapter(Adapter):
-    """One written as a routine, so that many clients' steps can share calls of the text tower."""
+    """An adapter written as a generator, so that many clients' gradient steps can share calls of the text tower.
+
+    It is the engine's, and not yet for users.
+    """
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         return alone(model.clip.text, self.predict_in_steps(model, stream))
 
     def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
+        """Like `predict`, but as a routine that pauses where it needs the text tower; see fed/clip/cohorts.py."""
         raise NotImplementedError
