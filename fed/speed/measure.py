@@ -18,24 +18,36 @@ from fed.clip.precision import PRECISIONS
 from fed.utils.progress import progress
 from fed.utils.tensor_files import Tensors
 
-Figures = dict[str, Any]
-Way = Callable[[], Tensors]  # an output whose name starts with "relative" is compared as a share of its largest value
+Figures = dict[str, Any]  # measurements by name
+# One way to do the work, which returns its outputs by name. If a name starts with "relative", the difference between
+# two ways is reported as a share of that output's largest value.
+Way = Callable[[], Tensors]
 
-# A way's seconds are the median of its passes, taken in turns so that a busy machine slows all alike.
 _TURNS = 3
-_SECONDS_IN_A_TURN, _SECONDS_ENOUGH = 1.5, 30
-_MATRICES = (1024, 512, 2048), (3152, 768, 3072), (2048, 2048, 2048)
+_SECONDS_IN_A_TURN = 1.5  # a quick way is repeated until its turn has lasted this long
+_SECONDS_ENOUGH = 30  # a way that has taken this long gets no more turns
+_MATRICES = (1024, 512, 2048), (3152, 768, 3072), (2048, 2048, 2048)  # rows, inner width and columns of a product
 _PRODUCTS_TIMED = 10
 
 
 class _Trace(NamedTuple):
     outputs: Tensors
-    peak_bytes: int  # of the tensors that it made, so weights aside
-    flop: int  # in torch's own matrix products
+    peak_bytes: int  # of the tensors that the way made, so without the weights
+    flop: int  # the profiler counts only torch's own matrix products
 
 
 def compare(clip: Backbone, ours: Way, plain: Way, **others: Way) -> Figures:
-    """Where kernels can differ, "algorithm" is our way on torch's default ones."""
+    """Time our way against the plain one, and report the speed-ups, memory, arithmetic and largest differences.
+
+    On a CPU in fp32, our way is also timed on torch's default kernels, under the name "algorithm". That splits the
+    speed-up into the algorithm's part and the kernels' part.
+
+    Args:
+        clip: the backbone, for its device and precision.
+        ours: this project's way.
+        plain: the way of the papers' code, with the same outputs.
+        others: more ways to time, by name.
+    """
     ways = {"ours": ours, **others}
     if clip.device.type == "cpu" and clip.precision == "fp32":
         ways["algorithm"] = _default_kernels()(ours)
@@ -52,7 +64,8 @@ def compare(clip: Backbone, ours: Way, plain: Way, **others: Way) -> Figures:
     for name, expected in traces["plain"].outputs.items():
         scale = expected.abs().max() if name.startswith("relative") else 1
         figures[f"max_{name}_diff"] = ((traces["ours"].outputs[name] - expected).abs().max() / scale).item()
-    figures |= {f"seconds_{name}": one for name, one in seconds.items()}
+    figures |= {f"seconds_{name}": taken for name, taken in seconds.items()}
+    # Our arithmetic is counted on the default kernels where there are others, which the profiler cannot count.
     for name, counted in (("ours", traces.get("algorithm", traces["ours"])), ("plain", traces["plain"])):
         figures[f"peak_gb_{name}"] = traces[name].peak_bytes / 1e9
         figures[f"gflop_{name}"] = counted.flop / 1e9
@@ -61,6 +74,7 @@ def compare(clip: Backbone, ours: Way, plain: Way, **others: Way) -> Figures:
 
 
 def median_seconds(ways: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """The median time of each way, by name. The ways take turns, so that a busy machine slows them all alike."""
     taken: dict[str, list[float]] = {name: [] for name in ways}
     for name in progress("Timing", "turn", list(ways) * _TURNS):
         if sum(taken[name]) > _SECONDS_ENOUGH:
@@ -85,12 +99,12 @@ def _trace(way: Way, device: torch.device) -> _Trace:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, with_flops=True) as profiler:
         outputs = way()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    changes = [one.nbytes() for one in events if one.device_type().name.lower() == device.type]
+    changes = [event.nbytes() for event in events if event.device_type().name.lower() == device.type]
     return _Trace(outputs, max(accumulate(changes), default=0), sum(event.flops() for event in events))
 
 
 def _best_gflop_per_second(clip: Backbone) -> float:
-    """The fastest single product, over several shapes and both kernels."""
+    """This machine's best rate in a single matrix product, over several shapes and both our kernel and torch's."""
     dtype, rates = PRECISIONS[clip.precision], []
     for rows, inner, columns in _MATRICES:
         x, weight = (torch.randn(count, inner, dtype=dtype, device=clip.device) for count in (rows, columns))
@@ -101,6 +115,7 @@ def _best_gflop_per_second(clip: Backbone) -> float:
 
 @contextmanager
 def _default_kernels() -> Iterator[None]:
+    """Turn oneDNN off, so that our layers fall back on torch's default matrix product."""
     kernels: Any = torch.backends.mkldnn
     before, kernels.enabled = kernels.enabled, False
     try:

@@ -1,5 +1,6 @@
 """What half precision gains over our own fp32, and what it changes."""
 
+import math
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +23,13 @@ _TEMPLATE = "a photo of a {}."
 
 
 def precision(half: Backbone, scratch: Path, folder: str = "") -> Figures:
-    """Predictions are zero-shot, on a folder of class folders or else on generated images."""
+    """Time both towers in half precision and in fp32, and count the zero-shot predictions that differ.
+
+    Args:
+        half: the backbone in bf16 or fp16.
+        scratch: a folder for the feature cache.
+        folder: a folder of class folders to predict on. Without it, generated images are used.
+    """
     images, names = _sample(folder) if folder else (pictures(_IMAGES_TIMED), NAMES)
     full = Backbone(half.model, half.text.tokenizer, half.device)
     pixels = ImageFeatures(full, scratch).batch(images[:_IMAGES_TIMED]).pixels
@@ -32,8 +39,8 @@ def precision(half: Backbone, scratch: Path, folder: str = "") -> Figures:
         clip.text.encode(Prompt(context, TEXTS)).sum().backward()
 
     def image(clip: Backbone) -> None:
-        for some in pixels.split(clip.image.images_at_once()):
-            clip.image.encode_frozen(some)
+        for chunk in pixels.split(clip.image.images_at_once()):
+            clip.image.encode_frozen(chunk)
 
     def predictions(clip: Backbone) -> Tensor:
         return (ImageFeatures(clip, scratch)(images) @ clip.text.frozen(_TEMPLATE, names).T).argmax(1)
@@ -45,12 +52,13 @@ def precision(half: Backbone, scratch: Path, folder: str = "") -> Figures:
             way()
         seconds = median_seconds(ways)
         figures[f"speedup_{tower}"] = seconds["fp32"] / seconds[half.precision]
-        figures |= {f"seconds_{tower}_{name}": one for name, one in seconds.items()}
+        figures |= {f"seconds_{tower}_{name}": taken for name, taken in seconds.items()}
     changed = torch.ne(predictions(full), predictions(half)).float().mean().item()
     return figures | {"share_of_predictions_changed": changed, "images": len(images), "classes": len(names)}
 
 
 def _sample(folder: str) -> tuple[list[Picture], tuple[str, ...]]:
+    """Test images at even intervals through the folder, and its class names."""
     dataset = DATASET_REGISTRY.require("ImageFolder")(nest(default_values() | {"DATASET.ROOT": folder}))
-    spread = dataset.test[:: -(-len(dataset.test) // _MOST_IMAGES_SCORED)]
-    return [Picture.of(datum) for datum in spread], classes_of(dataset, folder).names
+    interval = math.ceil(len(dataset.test) / _MOST_IMAGES_SCORED)
+    return [Picture.of(datum) for datum in dataset.test[::interval]], classes_of(dataset, folder).names

@@ -1,4 +1,4 @@
-"""How time and memory grow with ten times the work. Each size has a new process, so that its peak is its own."""
+"""How time and memory grow with ten times the work."""
 
 import sys
 from collections.abc import Callable
@@ -23,45 +23,52 @@ _GROWTH = 10
 
 
 def scaling(setting: Setting) -> Figures:
-    smallest: dict[str, tuple[Callable[..., Work], str, int]] = {
+    """Time and peak memory at two sizes, with their ratios, as the classes, clients or images grow tenfold."""
+    # For each quantity: the function that prepares the work, its argument that grows, and that argument's first value.
+    quantities: dict[str, tuple[Callable[..., Work], str, int]] = {
         "classes": (partial(_round, clients=1, images_each=32), "classes", 100),
         "clients": (partial(_round, classes=20, images_each=32), "clients", 20),
         "training_images": (partial(_round, classes=20, clients=20), "images_each", 32),
         "encoded_images": (_encoding, "images", 16),
     }
     figures: Figures = {}
-    for name, (prepare, what, size) in smallest.items():
-        sizes = size, _GROWTH * size
-        (seconds, peaks) = zip(*(_apart(setting, partial(prepare, **{what: one})) for one in sizes), strict=True)
+    for name, (prepare, argument, smaller) in quantities.items():
+        sizes = smaller, _GROWTH * smaller
+        measured = [_apart(setting, partial(prepare, **{argument: size})) for size in sizes]
+        seconds, peaks = zip(*measured, strict=True)
         figures |= {f"{name}_time_ratio": seconds[1] / seconds[0], f"{name}_memory_ratio": peaks[1] / peaks[0]}
-        for one, taken, peak in zip(sizes, seconds, peaks, strict=True):
-            figures |= {f"{name}_{one}_seconds": taken, f"{name}_{one}_peak_gb": peak / 1e9}
+        for size, taken, peak in zip(sizes, seconds, peaks, strict=True):
+            figures |= {f"{name}_{size}_seconds": taken, f"{name}_{size}_peak_gb": peak / 1e9}
     return figures
 
 
 def _round(clip: Backbone, scratch: Path, classes: int, clients: int, images_each: int) -> Work:
-    """PromptFL's, on made-up features in the cache."""
+    """Prepare a round of PromptFL. Random features are put in the cache, so that no image is encoded."""
     names = tuple(IMAGENET_CLASSNAMES[:: len(IMAGENET_CLASSNAMES) // classes]) if classes >= 100 else NAMES[:classes]
-    images, features = [Picture(str(at), "") for at in range(clients * images_each)], ImageFeatures(clip, scratch)
+    images = [Picture(str(number), "") for number in range(clients * images_each)]
+    features = ImageFeatures(clip, scratch)
     data = deal(images, clients, classes)
-    for own in data:
-        features.stores["features"].put([one.picture.key for one in own], torch.randn(len(own), clip.feature_width))
+    for examples in data:
+        keys = [example.picture.key for example in examples]
+        features.stores["features"].put(keys, torch.randn(len(examples), clip.feature_width))
     return partial(first_round, new_model(clip, "PromptFL", names), features, data, scratch)
 
 
 def _encoding(clip: Backbone, scratch: Path, images: int) -> Work:
-    some = pictures(images, (32, 32))
-    return lambda: ImageFeatures(clip, Path(mkdtemp(dir=scratch))).prepare(some)
+    """Prepare to encode this many images, into an empty cache each time."""
+    generated = pictures(images, (32, 32))
+    return lambda: ImageFeatures(clip, Path(mkdtemp(dir=scratch))).prepare(generated)
 
 
 def _apart(setting: Setting, prepare: Callable[[Backbone, Path], Work]) -> tuple[float, int]:
+    """Measure in a new process, so that the peak memory is that of this work alone."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         return process.submit(_seconds_and_peak, setting, prepare).result()
 
 
 def _seconds_and_peak(setting: Setting, prepare: Callable[[Backbone, Path], Work]) -> tuple[float, int]:
-    """The peak is the whole process's, or the GPU's, with the weights."""
-    import resource  # which Windows lacks
+    """The median time, and the peak bytes of the whole process or of the GPU, weights included."""
+    import resource  # imported here, since Windows lacks it
 
     clip = setting.load()
     with TemporaryDirectory() as scratch:

@@ -42,31 +42,35 @@ _VIEWS = 64
 
 
 def text(clip: Backbone) -> Figures:
-    """One forward and backward pass of the text tower: ours, CoOp's, and CoOp's cut to the longest prompt."""
+    """Time a forward and backward pass of the text tower: ours, CoOp's, and CoOp's cut to the longest prompt."""
     context = random_context(clip).requires_grad_()
     with seeded_torch("direction"):
         direction = torch.randn(len(TEXTS), clip.feature_width).to(clip.device)
 
-    def both_ways(encode: Callable[[Tensor], Tensor]) -> Tensors:
+    def forward_and_back(encode: Callable[[Tensor], Tensor]) -> Tensors:
         features = encode(context)
         return {"feature": features.detach(), "relative_gradient": torch.autograd.grad(features, context, direction)[0]}
 
     figures = compare(
         clip,
-        partial(both_ways, lambda context: clip.text.encode(Prompt(context, TEXTS))),
-        partial(both_ways, baselines.coop_encoder(clip)),
-        truncated=partial(both_ways, baselines.coop_encoder(clip, truncated=True)),
+        partial(forward_and_back, lambda context: clip.text.encode(Prompt(context, TEXTS))),
+        partial(forward_and_back, baselines.coop_encoder(clip)),
+        truncated=partial(forward_and_back, baselines.coop_encoder(clip, truncated=True)),
     )
     return figures | {"classes": len(TEXTS), "context_tokens": CONTEXT_TOKENS}
 
 
 def promptfl_round(clip: Backbone, scratch: Path) -> Figures:
-    """Ours has the features in its cache, and is also timed with its clients in turn."""
+    """Time a round of PromptFL. Our way reads features from the cache in `scratch`, and the plain way encodes pixels.
+
+    Our way is also timed with the clients taking turns, to show what they gain by sharing calls of the text tower.
+    """
     model, features = new_model(clip, "PromptFL", NAMES), ImageFeatures(clip, scratch)
     data, start = deal(pictures(_CLIENTS * _BATCH), _CLIENTS, len(NAMES)), model.initial_shared["ctx"]
-    batches = [
-        (features.batch([one.picture for one in own]).pixels, torch.tensor([one.label for one in own])) for own in data
-    ]
+    batches = []
+    for examples in data:
+        pixels = features.batch([example.picture for example in examples]).pixels
+        batches.append((pixels, torch.tensor([example.label for example in examples])))
 
     def outputs(context: Tensor) -> Tensors:
         return {"context": context, "relative_update": context - start}
@@ -81,7 +85,10 @@ def promptfl_round(clip: Backbone, scratch: Path) -> Figures:
 
 
 def step(clip: Backbone, trainer: str) -> Figures:
-    """A trainer's whole step. Plainly, images are encoded anew and each context has a padded pass, as in CoCoOp."""
+    """Time one whole training step of the trainer with this name.
+
+    The plain way encodes the images anew, and gives each context a padded pass of the text tower, as CoCoOp does.
+    """
     classes = Classes(NAMES[:_STEP_CLASSES])
     ours = new_model(clip, trainer, classes.names)
     if not ours.parameters:
@@ -95,23 +102,30 @@ def step(clip: Backbone, trainer: str) -> Figures:
         parts = model.trainer.clip.image.encode_frozen(pixels, needs) if set(needs) - {"pixels"} else {}
         return Batch.of(pixels=pixels, **{part: as_read(part, rows) for part, rows in parts.items()})
 
-    def take(model: TrainerPool, batch: Batch) -> Tensors:
+    def take_step(model: TrainerPool, batch: Batch) -> Tensors:
         model.load(model.initial_shared | model.initial_personal)
         optimiser = Optimisation().optimiser(model.parameters, LR, {})
         optimiser.zero_grad()
         with seeded_torch("dropout"):
             loss = model.backward(classes, batch, labels)
         optimiser.step()
-        gradients = [one.grad.flatten() for one in model.parameters.values() if one.grad is not None]
+        gradients = [tensor.grad.flatten() for tensor in model.parameters.values() if tensor.grad is not None]
         return {"loss": loss, "relative_gradient": torch.cat(gradients)}
 
-    figures = compare(clip, partial(take, ours, encoded(ours)), lambda: take(plain, encoded(plain)))
+    figures = compare(clip, partial(take_step, ours, encoded(ours)), lambda: take_step(plain, encoded(plain)))
     return figures | {"trainer": trainer, "classes": _STEP_CLASSES, "images": _STEP_IMAGES}
 
 
 def adapt(clip: Backbone, scratch: Path, cached: bool) -> Figures:
-    """TPT for one image, whose work COTE's low branch shares. Unless `cached`, every pass has an empty cache."""
-    kind, (picture,), prompt = ADAPTER_REGISTRY.require("TPT"), pictures(1), Prompt(random_context(clip), TEXTS)
+    """Time TPT on one image. COTE does the same work for each low-confidence image.
+
+    Args:
+        clip: the backbone.
+        scratch: a folder for the feature cache.
+        cached: whether our way finds the views' features in the cache, or starts each pass with an empty cache.
+    """
+    kind = ADAPTER_REGISTRY.require("TPT")
+    picture, prompt = pictures(1)[0], Prompt(random_context(clip), TEXTS)
     hook, deployed = Hook(kind, default_options(kind)), Deployed(clip, prompt, prompt, prompt, LR, _BATCH)
 
     def ours() -> Tensors:

@@ -1,4 +1,4 @@
-"""What the stages work on."""
+"""The backbone, class names, images and clients on which the stages are timed."""
 
 import math
 from collections.abc import Sequence
@@ -55,10 +55,18 @@ _PHOTOGRAPH = 500, 375  # the usual size in ImageNet
 
 @dataclass(frozen=True)
 class Setting:
-    backbone: str = ""  # none stands for ViT-B/16 with random weights
+    """The backbone to time. It is small enough to send to another process, which loads its own copy.
+
+    Args:
+        backbone: a value for MODEL.BACKBONE.NAME; if empty, ViT-B/16 with random weights.
+        precision: "fp32", "bf16" or "fp16".
+    """
+
+    backbone: str = ""
     precision: str = "fp32"
 
     def load(self) -> Backbone:
+        """The backbone, on the GPU if there is one."""
         if self.backbone:
             model, tokenizer = load_model(self.backbone)
         else:
@@ -71,32 +79,44 @@ class Setting:
         return clip
 
     def about(self, clip: Backbone) -> dict[str, Any]:
+        """What the figures were measured on, to report beside them."""
         machine = {"device": str(clip.device), "threads": torch.get_num_threads()}
         return {"architecture": self.backbone or _ARCHITECTURE, "precision": self.precision, **machine}
 
 
 def default_options(kind: type[HasOptions]) -> CfgNode:
+    """The config node of a trainer or adapter class, with every key at its default."""
     return node(nest(default_values()), kind.config_node())
 
 
 def new_model(clip: Backbone, trainer: str, names: tuple[str, ...], chunk: int = 0) -> TrainerPool:
+    """A federated trainer with its default options and seeded parameters.
+
+    Args:
+        clip: the backbone.
+        trainer: its registered name.
+        names: the class names.
+        chunk: images in one pass; 0 goes by the memory budget.
+    """
     kind = TRAINER_REGISTRY.require(trainer)
     with seeded_torch("bench"):
         return TrainerPool(kind(clip, default_options(kind), names).to(clip.device), "federated", chunk)
 
 
 def random_context(clip: Backbone) -> torch.Tensor:
+    """A context, [M, D], that is the same on every call."""
     with seeded_torch("bench"):
         return (0.02 * torch.randn(CONTEXT_TOKENS, clip.text.width)).to(clip.device)
 
 
 def pictures(count: int, size: tuple[int, int] = _PHOTOGRAPH) -> list[Picture]:
-    """Blotches of colour, whose crops differ as those of noise would not."""
+    """Generated images of this width and height. They are blotches of colour, since all crops of noise look alike."""
     grids = generator("bench").integers(256, size=(count, 6, 8, 3), dtype=np.uint8)
     return [Picture.of(Datum(pixels=np.asarray(Image.fromarray(grid).resize(size)))) for grid in grids]
 
 
 def deal(images: Sequence[Picture], clients: int, classes: int) -> list[list[Example]]:
+    """The examples of each client. Images go to the clients in turn, and take the labels in turn."""
     examples = [Example(picture, number % classes) for number, picture in enumerate(images)]
     return [examples[first::clients] for first in range(clients)]
 
@@ -104,9 +124,20 @@ def deal(images: Sequence[Picture], clients: int, classes: int) -> list[list[Exa
 def first_round(
     model: TrainerPool, features: ImageFeatures, data: Sequence[Sequence[Example]], folder: Path, together: bool = True
 ) -> Tensors:
-    """The server's tensors after it."""
+    """Run one round of one epoch, and return the server's shared tensors after it.
+
+    Args:
+        model: the trainer.
+        features: gives the images' features.
+        data: the examples of each client.
+        folder: where the clients keep their state.
+        together: whether the clients share calls of the text tower, or take turns.
+    """
     common, classes = ClientSetup(model, features, Optimisation(), seed=1), Classes(model.trainer.classnames)
-    clients = {str(at): Client(str(at), own, classes, common, folder / str(at)) for at, own in enumerate(data)}
+    clients = {}
+    for number, examples in enumerate(data):
+        name = str(number)
+        clients[name] = Client(name, examples, classes, common, folder / name)
     server, backend = FedAvg(model.initial_shared), InProcess(clients)
     messages = {name: Message(server.send(name), {"round": 1, "lr": LR, "epochs": 1}) for name in clients}
     calls = [messages] if together else [{name: message} for name, message in messages.items()]
