@@ -37,7 +37,7 @@ class CoCoOp(ContextTrainer):
         )
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
-        contexts = self.ctx + self.meta_net(batch.features)[:, None]
+        contexts = self.ctx + self.meta_net(batch.features)[:, None]  # [N, M, D]: a context for each image
         return self.clip.logits(batch.features[:, None], Prompt(contexts, class_texts(classes)))[:, 0]
 
 

@@ -1,4 +1,4 @@
-"""What several methods have alike."""
+"""Base classes and helpers that several trainers share."""
 
 from collections.abc import Sequence
 
@@ -25,18 +25,19 @@ class ContextTrainer(Trainer):
 
 
 class FederatedBaseline(Trainer):
-    """Before a centralised method in a class's bases, it federates that method with the FedTPG family's settings."""
+    """List this before a centralised trainer in a class's bases, to federate it with FedTPG's and FedCSAP's presets."""
 
     mode = "federated"
     presets_from = "FedCSAP"
 
 
 def class_texts(classes: Classes) -> tuple[str, ...]:
+    """The frozen text that follows the context for each class: its name and a full stop, as in CoOp."""
     return tuple(f"{name}." for name in classes.names)
 
 
 def initial_context(clip: Backbone, length: int, words: str = "") -> nn.Parameter:
-    """The embeddings of the words, whatever their number, or else `length` random tokens."""
+    """A new context, [M, D]: the embeddings of `words` if any are given, and otherwise `length` random tokens."""
     if words := words.replace("_", " ").strip():
         return nn.Parameter(clip.text.embed(words))
     return nn.Parameter(0.02 * torch.randn(length, clip.text.width))

@@ -36,18 +36,19 @@ class CoOp(ContextTrainer):
             self.ctx = initial_context(self.clip, options.N_CTX, options.CTX_INIT)
 
     def prompt(self, classes: Classes) -> Prompt:
-        per_class = self.ctx.ndim == 3
+        per_class = self.ctx.ndim == 3  # [C, M, D], under CSC
         name_at = {"end": None, "middle": self.ctx.shape[-2] // 2, "front": 0}[self.options.CLASS_TOKEN_POSITION]
         context = self._contexts_of(classes) if per_class else self.ctx
         return Prompt(context, class_texts(classes), per_class=per_class, name_at=name_at)
 
     def _contexts_of(self, classes: Classes) -> Tensor:
-        if classes.names == self.classnames:  # which may hold a name twice, as ImageNet's do
+        """The contexts of these classes, [C, M, D], picked by name from those of all trained classes."""
+        if classes.names == self.classnames:  # no look-up by name here, since ImageNet has some names twice
             return self.ctx
         rows = {name: row for row, name in enumerate(self.classnames)}
-        if new := [name for name in classes.names if name not in rows]:
+        if untrained := [name for name in classes.names if name not in rows]:
             raise UserError(
-                f"per-class contexts cannot score the class {new[0]!r}, which no client trains on; "
+                f"per-class contexts cannot score the class {untrained[0]!r}, which no client trains on; "
                 f"set {self.config_node()}.CSC False"
             )
         return self.ctx[[rows[name] for name in classes.names]]

@@ -19,8 +19,8 @@ __all__ = ["FedCSAP"]
 class FedCSAP(FedTPG):
     """FedTPG's context, plus visual tokens made from each image's multi-scale content and the client's style."""
 
-    style: Tensor
-    images_seen: Tensor
+    style: Tensor  # [E]: the running mean of the features of this client's training images
+    images_seen: Tensor  # how many images that mean covers
     defaults = {
         "VISUAL_TOKENS": Option(
             True, help="add each image's visual tokens to the context. Without them the model is FedTPG's"
@@ -58,6 +58,7 @@ class FedCSAP(FedTPG):
         self.needs, self.prompts_per_image = ("features", "blocks"), True
         depth = len(self.clip.image.block_widths)
         count = min(options.BLOCKS, depth)
+        # Evenly spaced blocks, ending with the last.
         self._blocks = [depth * (number + 1) // count - 1 for number in range(count)]
         if options.STYLE == "transductive":
             self.notes.append("transductive; its style is the mean over each unlabelled test set.")
@@ -68,13 +69,17 @@ class FedCSAP(FedTPG):
         width = sum(widths) if options.BLOCK_MERGE == "join" else self._common_width(widths)
         width += 0 if options.STYLE == "none" else self.clip.feature_width
         self.injection = nn.ModuleList(_channel_attention(width, options.REDUCTION) for _ in range(options.STAGES))
-        self.heads = nn.Linear(width, options.N_CTX * self.clip.text.width)  # every h_m, side by side
+        self.heads = nn.Linear(width, options.N_CTX * self.clip.text.width)  # the M heads h_m as one layer
         if options.ZERO_HEADS:  # so that training starts from FedTPG
             nn.init.zeros_(self.heads.weight)
             nn.init.zeros_(self.heads.bias)
 
     def observe(self, batch: Batch) -> None:
-        """Settle μ. At test time it is the running mean, so that no prediction depends on its batch."""
+        """Set the style μ that this batch's chunks will use.
+
+        In training it is the batch's mean feature. At test time it is the running mean from training, so that no
+        prediction depends on its batch, unless STYLE is transductive.
+        """
         if not self.options.VISUAL_TOKENS:
             return
         if self.training:
@@ -103,20 +108,22 @@ class FedCSAP(FedTPG):
         return self.clip.logits(batch.features[:, None], prompts)[:, 0]
 
     def _image_prompts(self, classes: Classes, batch: Batch) -> Prompt:
-        """c′ = c + v, for each image."""
+        """A context for each image, [N, M, D]: the text context plus the image's visual tokens (c′ = c + v)."""
         prompt = self.text_prompt(classes)
         if not self.options.VISUAL_TOKENS:
             return prompt
         fused = self._content_and_style(batch)
         for attention in self.injection:
             fused = fused * attention(fused) + fused
-        return prompt.with_context(prompt.context + self.heads(fused).view(-1, *prompt.context.shape))
+        visual_tokens = self.heads(fused).view(-1, *prompt.context.shape)
+        return prompt.with_context(prompt.context + visual_tokens)
 
     def _content_and_style(self, batch: Batch) -> Tensor:
-        """F(x)."""
-        options, means = self.options, batch.blocks.split(list(self.clip.image.block_widths), dim=1)
+        """Each image's block means and its style, concatenated: [N, width], the paper's F(x)."""
+        options = self.options
+        means = batch.blocks.split(list(self.clip.image.block_widths), dim=1)
         parts = [means[block] for block in self._blocks]
-        if options.BLOCK_NORM:  # their scales differ widely
+        if options.BLOCK_NORM:  # the blocks' scales differ widely
             parts = [F.layer_norm(part, part.shape[1:]) for part in parts]
         if options.BLOCK_MERGE == "mean":
             parts = [torch.stack(parts).mean(0)]
@@ -131,7 +138,7 @@ class FedCSAP(FedTPG):
 
 
 def _channel_attention(width: int, reduction: int) -> nn.Module:
-    """A_q."""
+    """One stage of the injection block (the paper's A_q), which gives each channel a weight between 0 and 1."""
     hidden = max(1, width // reduction)
     return nn.Sequential(
         nn.Linear(width, hidden, bias=False), nn.ReLU(), nn.Linear(hidden, width, bias=False), nn.Sigmoid()
@@ -139,6 +146,9 @@ def _channel_attention(width: int, reduction: int) -> nn.Module:
 
 
 def _redundancy(context: Tensor, unit: bool) -> Tensor:
-    """L_CRP of each context. With `unit` tokens, shrinking them earns nothing."""
+    """The CRP penalty of each context, [..., M, D] → [...]: the summed absolute similarity of different tokens.
+
+    If `unit`, the tokens are normalised first, so that shrinking them does not lower the penalty.
+    """
     tokens = F.normalize(context, dim=-1) if unit else context
     return 2 * (tokens @ tokens.mT).triu(1).abs().sum((-2, -1))

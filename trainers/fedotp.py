@@ -8,7 +8,7 @@ from fed.trainers.common import ContextTrainer, class_texts, initial_context
 
 __all__ = ["FedOTP"]
 
-_SHARE_THAT_LEAVES = 0.3
+_SHARE_THAT_LEAVES = 0.3  # converged problems are dropped from the iteration once they are this share of it
 
 
 @TRAINER_REGISTRY.register()
@@ -43,6 +43,7 @@ class FedOTP(ContextTrainer):
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
         options = self.options
+        # [images, classes, prompts, patches]
         similarity = torch.einsum("bpe,nce->bcnp", batch.patches, self.learned_class_features(classes))
         mass = None if options.BALANCED else options.GAMMA
         plan = _transport(similarity.detach(), options.EPS, mass, options.THRESH, options.MAX_ITER)
@@ -50,28 +51,41 @@ class FedOTP(ContextTrainer):
 
 
 def _transport(similarity: Tensor, eps: float, mass: float | None, threshold: float, iterations: int) -> Tensor:
-    """The entropic plan of each [prompts, patches] matrix.
+    """The entropic transport plan of each matrix of similarities, by Sinkhorn's iteration, in the same shape.
 
-    The prompts send `mass` in equal parts, and no patch takes more than 1/patches. With no mass given, each patch
-    takes exactly that. Each problem stops by itself, so none depends on its batch.
+    Each matrix is a problem that converges by itself, so no plan depends on the rest of its batch.
+
+    Args:
+        similarity: [..., prompts, patches], cosines.
+        eps: the weight of the entropy.
+        mass: what the prompts send in all, in equal parts; no patch takes more than 1/patches. With None the
+            transport is balanced, and every patch takes exactly 1/patches.
+        threshold: a problem has converged when the mean change of its prompts' scaling is below this.
+        iterations: the most steps to take.
     """
     prompts, patches = similarity.shape[-2:]
-    kernel = ((similarity.double() - 1) / eps).exp().reshape(-1, prompts, patches)  # a float underflows at ε = 0.01
-    a, b = 1 / patches, (mass or 1) / prompts
-    plan, v = torch.empty_like(kernel), kernel.new_ones(len(kernel), prompts, 1)
-    moving = torch.arange(len(kernel), device=kernel.device)
+    # In double precision, since a float underflows at ε = 0.01.
+    kernel = ((similarity.double() - 1) / eps).exp().reshape(-1, prompts, patches)
+    patch_mass, prompt_mass = 1 / patches, (mass or 1) / prompts
+    plan = torch.empty_like(kernel)
+    # The plan is v · kernel · u, where v scales the prompts and u the patches.
+    v = kernel.new_ones(len(kernel), prompts, 1)
+    active = torch.arange(len(kernel), device=kernel.device)  # the problems that are still being iterated
     for remaining in reversed(range(iterations)):
-        arriving = v[:, :1] / a * kernel[:, :1]  # vᵀK / a, by rows: a product of matrices this small is slower
+        # vᵀK / patch_mass, summed row by row, since a product of matrices this small is slower.
+        arriving = v[:, :1] / patch_mass * kernel[:, :1]
         for prompt in range(1, prompts):
-            arriving.addcmul_(v[:, prompt, None] / a, kernel[:, prompt, None])
+            arriving.addcmul_(v[:, prompt, None] / patch_mass, kernel[:, prompt, None])
         u = arriving.clamp_(min=0 if mass is None else 1).reciprocal_()
-        after = b / (kernel * u).sum(2, keepdim=True)
-        done = (after - v).abs().mean((1, 2)) < threshold
-        v = torch.where(done[:, None, None], v, after)  # one that is done repeats its last step
-        # Most settle long before the slowest. On a CPU they leave; to count them on a GPU would be to wait for it.
+        new_v = prompt_mass / (kernel * u).sum(2, keepdim=True)
+        done = (new_v - v).abs().mean((1, 2)) < threshold
+        v = torch.where(done[:, None, None], v, new_v)  # a converged problem only repeats its last step
+        # Most problems converge long before the slowest, so on a CPU they are dropped. On a GPU they stay, since
+        # counting them would mean waiting for the device.
         if remaining and kernel.is_cpu and done.sum() > _SHARE_THAT_LEAVES * len(done):
-            plan[moving[done]] = after[done] * kernel[done] * u[done]
-            moving, kernel, u, v, after = (part[~done] for part in (moving, kernel, u, v, after))
-            if not len(moving):
+            plan[active[done]] = new_v[done] * kernel[done] * u[done]
+            active, kernel, u, v, new_v = (part[~done] for part in (active, kernel, u, v, new_v))
+            if not len(active):
                 break
-    return plan.index_copy_(0, moving, after * kernel * u).to(similarity.dtype).view(similarity.shape)
+    plan.index_copy_(0, active, new_v * kernel * u)
+    return plan.to(similarity.dtype).view(similarity.shape)

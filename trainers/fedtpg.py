@@ -33,11 +33,12 @@ class FedTPG(Trainer):
         return {"the generated context": self.text_prompt(classes).context}
 
     def text_prompt(self, classes: Classes) -> Prompt:
+        """The prompt whose context, [M, D], the generator writes from these class names."""
         return Prompt(self.generator(self.clip.text.frozen("{}", classes.names)), class_texts(classes))
 
 
 class _Generator(nn.Module):
-    """Learned queries attend to the features of the bare names, and a gated feed-forward layer follows."""
+    """Learned queries attend to the text features of the class names, and a gated feed-forward layer follows."""
 
     def __init__(self, length: int, width: int, name_width: int, heads: int) -> None:
         super().__init__()
@@ -47,7 +48,7 @@ class _Generator(nn.Module):
         self.widen, self.narrow = nn.Linear(width, 8 * width), nn.Linear(4 * width, width)
 
     def forward(self, names: Tensor) -> Tensor:
-        """[C, E] → [M, D]. No residual comes from the queries."""
+        """From the names' features, [C, E], to a context, [M, D]. The queries are not added back as a residual."""
         names = self.name_norm(names)
         attended, _ = self.attention(self.query_norm(self.queries), names, names, need_weights=False)
         values, gates = self.widen(self.norm(attended)).chunk(2, dim=-1)

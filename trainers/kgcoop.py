@@ -37,4 +37,4 @@ class KgCoOp(CoOp):
 class FedKgCoOp(FederatedBaseline, KgCoOp):
     """KgCoOp, averaged by the server."""
 
-    defaults = {}  # KgCoOp's, under TRAINER.FEDKGCOOP
+    defaults = {}  # gives it KgCoOp's keys under its own name, TRAINER.FEDKGCOOP

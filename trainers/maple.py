@@ -42,12 +42,14 @@ class MaPLe(ContextTrainer):
         self.ctx = nn.Parameter(words[:length].clone() if len(words) >= length else _random(length, text.width))
         self.register_buffer("frozen_words", words[length:], persistent=False)
         self.deep = nn.Parameter(_random(depth - 1, length, text.width))
+        # One map for each block, from text to visual prompts. All but the first start as copies of one layer.
         first, later = (nn.Linear(text.width, image_widths[0]) for _ in range(2))
         self.couplings = nn.ModuleList([first, *(deepcopy(later) for _ in self.deep)])
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
-        textual = zip(self.couplings, [self.ctx, *self.deep], strict=True)
-        features = self.clip.image.encode(batch.pixels, torch.stack([couple(prompt) for couple, prompt in textual]))
+        text_prompts = [self.ctx, *self.deep]
+        visual_prompts = [couple(prompt) for couple, prompt in zip(self.couplings, text_prompts, strict=True)]
+        features = self.clip.image.encode(batch.pixels, torch.stack(visual_prompts))
         context = torch.cat([self.ctx, self.get_buffer("frozen_words")])
         return self.clip.logits(features, Prompt(context, class_texts(classes), deep=self.deep))
 
@@ -56,7 +58,7 @@ class MaPLe(ContextTrainer):
 class FedMaPLe(FederatedBaseline, MaPLe):
     """MaPLe; the server averages all its prompts and maps."""
 
-    defaults = {}  # MaPLe's, under TRAINER.FEDMAPLE
+    defaults = {}  # gives it MaPLe's keys under its own name, TRAINER.FEDMAPLE
 
 
 def _random(*shape: int) -> Tensor:

@@ -14,16 +14,16 @@ from fed.utils.tensor_files import Tensors
 
 __all__ = ["pFedMoAP"]
 
-_SCORE_SCALE = 10  # the reference's, in place of 1/√d
-_POOL = "pool/"
+_SCORE_SCALE = 10  # the reference code scales attention scores by this, in place of 1/√d
+_POOL = "pool/"  # the prefix of the clients' contexts in the server's checkpoint
 
 
 @TRAINER_REGISTRY.register()
 class pFedMoAP(ContextTrainer):
     """A shared prompt, mixed with other clients' prompts by a gate that stays on the client."""
 
-    experts: Tensor
-    expert_count: Tensor
+    experts: Tensor  # [EXPERTS − 1, M, D]: other clients' contexts, padded with zeros
+    expert_count: Tensor  # how many of those rows are real
     personal = ("gate",)
     holds_from_other_clients = "other clients' prompts, as its experts"
     uses_learned_class_features = True
@@ -60,6 +60,7 @@ class pFedMoAP(ContextTrainer):
         self.register_buffer("experts", torch.zeros(options.EXPERTS - 1, *self.ctx.shape))
         self.register_buffer("expert_count", torch.tensor(0))
         self.expert_texts: dict[Classes, Tensor | None] = {}
+        # Loading another client's state, or a new download, replaces the experts.
         self.register_load_state_dict_post_hook(lambda trainer, _: trainer.expert_texts.clear())
 
     def learned_prompt(self, classes: Classes) -> Prompt:
@@ -67,15 +68,16 @@ class pFedMoAP(ContextTrainer):
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
         own, others = self.learned_class_features(classes), self._frozen_experts(classes)
-        local = batch.features @ own.T
+        own_cosines = batch.features @ own.T
         if others is None:
-            return self.clip.logit_scale * local
+            return self.clip.logit_scale * own_cosines
         images = batch.features[:, :: self._stride]
         mixed = self.gate(images, torch.cat([own[None], others])[..., :: self._stride])
-        return self.clip.logit_scale * ((images[:, None] * mixed).sum(-1) + self.options.LAMBDA * local)
+        mixed_scores = (images[:, None] * mixed).sum(-1)
+        return self.clip.logit_scale * (mixed_scores + self.options.LAMBDA * own_cosines)
 
     def _frozen_experts(self, classes: Classes) -> Tensor | None:
-        """Computed once for each download."""
+        """The other clients' text features, [experts, C, E], or None if there are none. Computed once per download."""
         if classes not in self.expert_texts:
             prompt = Prompt(self.experts[: int(self.expert_count)], class_texts(classes))
             self.expert_texts[classes] = self.clip.text.encode(prompt) if len(prompt.context) else None
@@ -85,7 +87,8 @@ class pFedMoAP(ContextTrainer):
         return {"gate": self.options.GATE_LR}
 
     def make_server(self, shared: Tensors, by_size: bool, seed: int) -> FedAvg:
-        return _ExpertPool(shared, by_size, len(self.experts), seed if self.options.SELECT == "random" else None)
+        selection_seed = seed if self.options.SELECT == "random" else None
+        return _ExpertPool(shared, by_size, len(self.experts), selection_seed)
 
 
 class _Gate(nn.Module):
@@ -97,7 +100,7 @@ class _Gate(nn.Module):
         self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
 
     def forward(self, images: Tensor, experts: Tensor) -> Tensor:
-        """[B, W] and [E, C, W] → [B, C, W]."""
+        """From images, [N, width], and experts, [experts, C, width], to mixed class features, [N, C, width]."""
         projected = self.query(images), self.key(experts), self.value(experts)
         query, key, value = (part.unflatten(-1, (self._heads, -1)) for part in projected)
         weights = (_SCORE_SCALE * torch.einsum("bhd,echd->bche", query, key)).softmax(-1)
@@ -105,11 +108,19 @@ class _Gate(nn.Module):
 
 
 class _ExpertPool(FedAvg):
-    """Keeps every client's latest prompt. It changes only between rounds, so the order of clients cannot matter."""
+    """A server that also keeps every client's latest context, and sends each client some of the others'.
+
+    The pool changes only between rounds, so the order in which clients train cannot matter.
+
+    Args:
+        shared, by_size: as for `FedAvg`.
+        downloads: how many other clients' contexts a client gets.
+        seed: for choosing them at random. With None, the nearest to the client's own are chosen.
+    """
 
     def __init__(self, shared: Tensors, by_size: bool, downloads: int, seed: int | None) -> None:
         super().__init__(shared, by_size)
-        self._downloads, self._seed = downloads, seed  # with no seed, the nearest are chosen
+        self._downloads, self._seed = downloads, seed
         self._pool: Tensors = {}
         self._rounds = 0
 
@@ -122,11 +133,12 @@ class _ExpertPool(FedAvg):
         else:
             generator(self._seed, "experts", client, self._rounds).shuffle(others)
         chosen = [self._pool[other] for other in others[: self._downloads]]
-        experts = torch.stack(chosen + [torch.zeros_like(own)] * (self._downloads - len(chosen)))
+        padding = [torch.zeros_like(own)] * (self._downloads - len(chosen))
+        experts = torch.stack(chosen + padding)
         return self.shared | {"experts": experts, "expert_count": torch.tensor(len(chosen))}
 
     def deploy(self, client: str) -> Tensors:
-        """Its prompt as it stood after local training, which is what its gate has learned to mix."""
+        """The client's own last upload, not the average, since that is the context that its gate has learned to mix."""
         return {"ctx": self._pool[client]} if client in self._pool else self.shared
 
     def merge(self, uploads: Mapping[str, Message]) -> None:

@@ -12,4 +12,5 @@ class PromptFL(CoOp):
     """CoOp under FedAvg. With FED.FINETUNE_EPOCHS, each client then tunes its own copy: PromptFL+FT."""
 
     mode = "federated"
-    defaults = {}  # CoOp's, under TRAINER.PROMPTFL, since a CoOp checkout owns TRAINER.COOP
+    # This gives it CoOp's keys under TRAINER.PROMPTFL. In a CoOp checkout, TRAINER.COOP belongs to the checkout.
+    defaults = {}

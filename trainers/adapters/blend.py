@@ -8,7 +8,7 @@ from fed.trainers.adapters.priors import CalibratedAdapter, calibrated, class_sh
 
 __all__ = ["Blend"]
 
-_SETTLED, _MOST_ITERATIONS = 1e-6, 1000
+_SETTLED, _MOST_ITERATIONS = 1e-6, 1000  # EM stops at a change this small, or after this many steps
 
 
 @ADAPTER_REGISTRY.register()
@@ -41,52 +41,65 @@ class Blend(CalibratedAdapter):
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
         options, shares = self.options, class_shares(model)
-        log_q, log_l = calibrated(model, stream.features, self._caution(model, stream) if options.CAUTION else 1.0)
-        q = log_q.exp()
-        rho = (len(shares) * q @ shares).double().clamp(min=1e-30).cpu()
-        share, r = _running_share(rho, options.MEMORY) if options.ONLINE else _settled_share(rho)
-        log_usual = log_l if options.USUAL_PROMPT == "local" else log_q
+        caution = self._caution(model, stream) if options.CAUTION else 1.0
+        log_global, log_local = calibrated(model, stream.features, caution)
+        if_unusual = log_global.exp()
+        # How much likelier each image is at this client than anywhere (ρ in the docs).
+        ratios = (len(shares) * if_unusual @ shares).double().clamp(min=1e-30).cpu()
+        usual_share, chances = _running_share(ratios, options.MEMORY) if options.ONLINE else _settled_share(ratios)
+        log_usual = log_local if options.USUAL_PROMPT == "local" else log_global
         if_usual = (log_usual + options.PRIOR_POWER * shares.log()).softmax(1)
-        return q.lerp(if_usual, r.to(q)[:, None]), {"unusual_share": 1 - share}
+        return if_unusual.lerp(if_usual, chances.to(if_unusual)[:, None]), {"unusual_share": 1 - usual_share}
 
     def _caution(self, model: Deployed, stream: Stream) -> Tensor:
-        """A factor on the temperature. Where the top class stands out less than in training, q is overconfident."""
+        """A factor of at least 1 on the temperature: one for the stream, or [N, 1] if online.
+
+        Where the top class stands out less than it did in training, the global prompt is overconfident.
+        """
         margins = _margins(model, stream.features)[:, None]
         typical = _running_mean(margins, self.options.MEMORY) if self.options.ONLINE else margins.mean()
         return (model.calibration["margin"] / typical.clamp(min=1e-6)).clamp(min=1)
 
 
 def _margins(model: Deployed, features: Tensor) -> Tensor:
+    """Each image's top logit less its mean logit, under the global prompt: [N, E] → [N]."""
     logits = model.clip.logits(features, model.global_prompt)
     return logits.amax(1) - logits.mean(1)
 
 
 def _running_mean(values: Tensor, memory: int) -> Tensor:
+    """The mean of the rows up to each row. After `memory` rows, it becomes an exponential moving average."""
     means = [values[0]]
     for seen, value in enumerate(values[1:], 2):
         means.append(means[-1].lerp(value, 1 / min(seen, memory)))
     return torch.stack(means)
 
 
-def _is_usual(w: Tensor, rho: Tensor) -> Tensor:
-    """r(x)."""
-    return w * rho / (w * rho + 1 - w)
+def _chance_of_usual(share: Tensor, ratios: Tensor) -> Tensor:
+    """The probability that an image is of the client's usual kind (r in the docs), if this share of all images are."""
+    return share * ratios / (share * ratios + 1 - share)
 
 
-def _settled_share(rho: Tensor) -> tuple[float, Tensor]:
-    """w, by EM over the whole stream, and each image's r."""
-    w = rho.new_tensor(0.5)
+def _settled_share(ratios: Tensor) -> tuple[float, Tensor]:
+    """The share of usual images (w in the docs), by EM over the whole stream, and each image's chance of being one."""
+    share = ratios.new_tensor(0.5)
     for _ in range(_MOST_ITERATIONS):
-        w, before = _is_usual(w, rho).mean(), w
-        if (w - before).abs() < _SETTLED:
+        before = share
+        share = _chance_of_usual(share, ratios).mean()
+        if (share - before).abs() < _SETTLED:
             break
-    return w.item(), _is_usual(w, rho)
+    return share.item(), _chance_of_usual(share, ratios)
 
 
-def _running_share(rho: Tensor, memory: int) -> tuple[float, Tensor]:
-    """The same from the earlier images alone, by counts that fade. One image's worth of doubt never does."""
-    usual, seen, fading, r = rho.new_zeros(()), 0.0, 1 - 1 / memory, []
-    for of_image in rho:
-        r.append(_is_usual((usual + 0.5) / (seen + 1), of_image))
-        usual, seen = fading * usual + r[-1], fading * seen + 1
-    return ((usual + 0.5) / (seen + 1)).item(), torch.stack(r)
+def _running_share(ratios: Tensor, memory: int) -> tuple[float, Tensor]:
+    """Like `_settled_share`, but each image is judged from the earlier images alone, whose counts fade.
+
+    A prior of one image, half of it usual, never fades. It keeps the share away from 0 and 1.
+    """
+    fading = 1 - 1 / memory
+    usual, seen = ratios.new_zeros(()), 0.0
+    chances = []
+    for ratio in ratios:
+        chances.append(_chance_of_usual((usual + 0.5) / (seen + 1), ratio))
+        usual, seen = fading * usual + chances[-1], fading * seen + 1
+    return ((usual + 0.5) / (seen + 1)).item(), torch.stack(chances)

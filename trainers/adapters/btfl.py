@@ -1,7 +1,7 @@
 """The rule of BTFL (Zhou et al. 2025, arXiv 2503.06633), on the global and the local prompt.
 
-BTFL judges an image by how often each feature is on at this client and at the others, for which clients upload
-statistics of their features. Here the two likelihoods come from the label histogram, as Blend's do.
+BTFL compares an image's likelihood at this client with its likelihood at the others. In the paper, both come from
+statistics of image features, which clients upload. Here they come from the label histogram, as Blend's do.
 """
 
 import math
@@ -39,25 +39,34 @@ class BTFL(CalibratedAdapter):
         return kept | {"entropies": entropy(torch.stack(logits) / kept["temperature"]).mean(1)}
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
-        log_q, log_l = calibrated(model, stream.features)
-        h_q, h_l = entropy(log_q), entropy(log_l)
-        usual_h_q, usual_h_l = model.calibration["entropies"].clamp(min=_TINY)
-        here, elsewhere = (log_q.exp() @ class_shares(model)).clamp(min=_TINY).log(), -math.log(log_q.shape[1])
+        log_global, log_local = calibrated(model, stream.features)
+        global_entropy, local_entropy = entropy(log_global), entropy(log_local)
+        usual_global, usual_local = model.calibration["entropies"].clamp(min=_TINY)  # mean entropies in training
+        # Each image's log-likelihood under this client's label histogram, and under an even one.
+        here = (log_global.exp() @ class_shares(model)).clamp(min=_TINY).log()
+        largest_entropy = math.log(log_global.shape[1])
+        elsewhere = -largest_entropy
 
-        # A prompt that is less sure than usual discounts its own side's likelihood.
-        log_ratio = here * (h_l / usual_h_l - 1).clamp(max=50).exp() - elsewhere * (h_q / -elsewhere - 1).exp()
+        # A prompt that is less sure than usual discounts the likelihood on its side: local here, global elsewhere.
+        local_doubt = (local_entropy / usual_local - 1).clamp(max=50).exp()
+        global_doubt = (global_entropy / largest_entropy - 1).exp()
+        log_ratio = here * local_doubt - elsewhere * global_doubt
         ratio = (1 + self.options.BOUND * log_ratio.abs().expm1().tanh()) ** log_ratio.sign()
-        is_foreign = (here < elsewhere) & (h_q < usual_h_q) & (h_l > usual_h_l)
-        is_own = (here > elsewhere) & (h_q > usual_h_q) & (h_l < usual_h_l)
 
-        alpha, beta = ratio.new_tensor(self._beliefs(is_foreign.tolist(), is_own.tolist())).T[..., None]
+        # An image changes the belief only if its likelihoods and both entropies agree on where it is from.
+        is_foreign = (here < elsewhere) & (global_entropy < usual_global) & (local_entropy > usual_local)
+        is_own = (here > elsewhere) & (global_entropy > usual_global) & (local_entropy < usual_local)
+        counts = ratio.new_tensor(self._beliefs(is_foreign.tolist(), is_own.tolist()))
+        alpha, beta = counts[:, :1], counts[:, 1:]
+
+        # The global prompt's weight is the chance that the image is foreign, averaged over a grid of foreign shares.
         shares = torch.linspace(0.005, 0.995, 100).to(ratio)
         belief = ((alpha - 1) * shares.log() + (beta - 1) * (1 - shares).log()).softmax(1)
         weight = (belief * shares / (shares + (1 - shares) * ratio[:, None])).sum(1, keepdim=True)
-        return log_l.lerp(log_q, weight).softmax(1), {"global_weight": weight.mean().item()}
+        return log_local.lerp(log_global, weight).softmax(1), {"global_weight": weight.mean().item()}
 
     def _beliefs(self, is_foreign: list[bool], is_own: list[bool]) -> list[tuple[float, float]]:
-        """The Beta counts before each image. Past MEMORY they shrink to a tenth."""
+        """The Beta counts of foreign and own images before each image. Past MEMORY in all, they shrink to a tenth."""
         alpha, beta, beliefs = 1.0, 1.0, []
         for foreign, own in zip(is_foreign, is_own, strict=True):
             beliefs.append((alpha, beta))

@@ -94,9 +94,10 @@ class COTE(SteppingAdapter):
         prompts = {"local": model.local_prompt, "global": model.global_prompt, "clip": model.clip_prompt}
 
         logits = clip.logits(features, prompts[options.HISTOGRAM])
-        counts, phi = logits.argmax(1).bincount().tolist(), None if options.PHI < 0 else options.PHI
+        counts = logits.argmax(1).bincount().tolist()
+        phi = None if options.PHI < 0 else options.PHI
         psi = alignment(counts, logits.shape[1], options.LAMBDA, options.D_MAX, options.STATISTIC, phi)
-        route = "local" if psi < 0 or not options.ROUTING else "global" if psi > 0 else options.TIE
+        route = self._route(psi)
 
         confidence = clip.logits(features, prompts[options.CONFIDENCE]).softmax(1).amax(1)  # Eq. 15
         is_high = confidence > options.TAU  # Eq. 16
@@ -109,11 +110,18 @@ class COTE(SteppingAdapter):
             adapted[high] = yield from self._adapt_together(model, prompts[route], features[high])  # Eq. 17
         if len(low):
             start = "clip" if route == "global" else "local"  # Eq. 20
-            adapted[low] = stream.once_per_image(start, low, partial(self._adapt_singly, model, prompts[start], stream))
+            adapt = partial(self._adapt_singly, model, prompts[start], stream)
+            adapted[low] = stream.once_per_image(start, low, adapt)
         return adapted.softmax(1), {"psi": psi, "route": route, "high_share": len(high) / len(stream)}
 
+    def _route(self, psi: float) -> str:
+        """The prompt to start from. With ψ > 0 the predictions are spread evenly, so the data is taken for foreign."""
+        if psi < 0 or not self.options.ROUTING:
+            return "local"
+        return "global" if psi > 0 else self.options.TIE
+
     def _adapt_together(self, model: Deployed, start: Prompt, features: Tensor) -> Routine[Tensor]:
-        """One pass of SGD towards the starting prompt's own predictions."""
+        """The high-confidence images' logits, after one pass of SGD towards the starting prompt's own predictions."""
         logits = model.clip.logits(features, start)
         if not (lr := rate(self.options.HIGH_LR, model)):
             return logits
@@ -123,16 +131,20 @@ class COTE(SteppingAdapter):
         return tuner.logits(features)
 
     def _adapt_singly(self, model: Deployed, start: Prompt, stream: Stream, low: Tensor) -> Tensor:
-        """One SGD step on each image's views of highest entropy (Eq. 21), or TPT's step on those of lowest."""
+        """The logits of the images at the indices `low`, each after one SGD step on its own views.
+
+        The step uses the views of highest entropy (Eq. 21), or with LOW_LOSS tpt those of lowest entropy.
+        """
         if not (lr := rate(self.options.LOW_LR, model)):
             return model.clip.logits(stream.features[low], start)
         as_tpt = self.options.LOW_LOSS == "tpt"
-        loss, sgd = marginal_entropy if as_tpt else _low_loss, partial(SGD, lr=lr)
+        loss = marginal_entropy if as_tpt else _low_loss
+        sgd = partial(SGD, lr=lr)
         return tune_singly(
             model, start, stream, low, share=self.options.BETA, confident=as_tpt, loss=loss, optimiser=sgd
         )
 
 
 def _low_loss(logits: Tensor) -> Tensor:
-    """Eq. 22, for each image. As printed, it raises the entropy."""
+    """Eq. 22 for each image, [B, views, C] → [B]. As the paper prints it, minimising it raises the entropy."""
     return -entropy(logits).mean(1)

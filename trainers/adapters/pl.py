@@ -33,12 +33,14 @@ class PL(SteppingAdapter):
         size = model.batch_size if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE
         predictions = []
         for batch in stream.features.split(size):
-            predictions.append((yield from tuner.step(batch, self._loss)))
+            logits = yield from tuner.step(batch, self._loss)
+            predictions.append(logits)  # from before the step
         return torch.cat(predictions).softmax(1), {}
 
     def _loss(self, logits: Tensor) -> Tensor | None:
+        """Cross-entropy to the batch's own top classes, or None if no image is confident enough."""
         confidence, labels = logits.softmax(1).max(1)
-        if not self.options.THRESHOLD:  # all are kept, and the device need not be asked
+        if not self.options.THRESHOLD:  # every image is kept, so skip the mask, which would wait for a GPU
             return F.cross_entropy(logits, labels)
         kept = confidence > self.options.THRESHOLD
         return F.cross_entropy(logits[kept], labels[kept]) if kept.any() else None

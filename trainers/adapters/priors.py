@@ -6,30 +6,39 @@ from torch import Tensor
 
 from fed import Adapter, Deployed
 
-_SCALES = 0.01, 100.0  # the range of 1/T. The upper end is met where every training image is classified correctly
+# The range searched for 1/temperature. The upper end is reached if every training image is classified correctly.
+_SCALES = 0.01, 100.0
 _HALVINGS = 24
 
 
 class CalibratedAdapter(Adapter):
+    """An adapter that keeps the client's label histogram, and a temperature fitted to its training images."""
+
     def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
         logits = model.clip.logits(features, model.global_prompt)
         return {"counts": labels.bincount(minlength=logits.shape[1]).float(), "temperature": _fit(logits, labels)}
 
 
 def calibrated(model: Deployed, features: Tensor, caution: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
-    """The global and the local prompt's log-probabilities, at the client's temperature."""
+    """The global and the local prompt's log-probabilities, each [N, C], at the client's temperature.
+
+    Args:
+        model: a client whose calibration is a `CalibratedAdapter`'s.
+        features: [N, E].
+        caution: a factor on the temperature, either a number or [N, 1].
+    """
     shared, own = (model.clip.logits(features, prompt) for prompt in (model.global_prompt, model.local_prompt))
     temperature = caution * model.calibration["temperature"]
     return (shared / temperature).log_softmax(1), (own / temperature).log_softmax(1)
 
 
 def class_shares(model: Deployed) -> Tensor:
-    """π."""
+    """The client's label distribution, [C] (π in the docs)."""
     return model.calibration["counts"] / model.calibration["counts"].sum()
 
 
 def _fit(logits: Tensor, labels: Tensor) -> Tensor:
-    """The temperature of least cross-entropy. That is convex in 1/T, so its slope is bisected."""
+    """The temperature of least cross-entropy. The loss is convex in 1/T, so bisection finds where its slope is 0."""
     margins = logits - logits.take_along_dim(labels[:, None], dim=1)
     low, high = map(math.log, _SCALES)
     for _ in range(_HALVINGS):

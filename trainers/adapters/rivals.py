@@ -1,4 +1,4 @@
-"""Simple rules that know all that Blend knows, so that its gain is not credited to the label histogram alone."""
+"""Simple rules with Blend's label histogram and temperature. They show how much of its gain those alone give."""
 
 from torch import Tensor
 
@@ -7,7 +7,7 @@ from fed.trainers.adapters.priors import CalibratedAdapter, calibrated, class_sh
 
 __all__ = ["LocalPrior", "MeanOfPrompts", "PriorEM"]
 
-_SETTLED, _MOST_ITERATIONS = 1e-5, 1000
+_SETTLED, _MOST_ITERATIONS = 1e-5, 1000  # EM stops at a change this small, or after this many steps
 
 
 @ADAPTER_REGISTRY.register()
@@ -15,8 +15,8 @@ class LocalPrior(CalibratedAdapter):
     """The local prompt's probabilities times the client's label histogram."""
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
-        _, own = calibrated(model, stream.features)
-        return (own + class_shares(model).log()).softmax(1), {}
+        _, log_local = calibrated(model, stream.features)
+        return (log_local + class_shares(model).log()).softmax(1), {}
 
 
 @ADAPTER_REGISTRY.register()
@@ -24,8 +24,8 @@ class MeanOfPrompts(CalibratedAdapter):
     """The mean of the global and the local prompt's probabilities."""
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
-        shared, own = calibrated(model, stream.features)
-        return (shared.exp() + own.exp()) / 2, {}
+        log_global, log_local = calibrated(model, stream.features)
+        return (log_global.exp() + log_local.exp()) / 2, {}
 
 
 @ADAPTER_REGISTRY.register()
@@ -33,11 +33,11 @@ class PriorEM(CalibratedAdapter):
     """The global prompt, with the stream's class shares estimated by EM (Saerens et al. 2002)."""
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
-        shared, _ = calibrated(model, stream.features)
-        posterior = shared.exp()
+        log_global, _ = calibrated(model, stream.features)
+        posterior = log_global.exp()
         for _ in range(_MOST_ITERATIONS):
             shares = posterior.mean(0)
-            posterior = (shared + shares.log()).softmax(1)
+            posterior = (log_global + shares.log()).softmax(1)
             if (posterior.mean(0) - shares).abs().max() < _SETTLED:
                 break
         return posterior, {}

@@ -1,4 +1,7 @@
-"""StatA (Zanella et al. 2025, "Realistic Test-Time Adaptation of Vision-Language Models")."""
+"""StatA (Zanella et al. 2025, "Realistic Test-Time Adaptation of Vision-Language Models").
+
+As in the paper, x is the images' features, [N, E], and z their soft assignments to the classes, [N, C].
+"""
 
 import torch
 from torch import Tensor
@@ -10,9 +13,10 @@ from fed.trainers.adapters.tuning import START, starting_prompt
 __all__ = ["StatA"]
 
 _NEIGHBOURS = 3
-_FITS, _PROPAGATIONS = 10, 5
+_FITS = 10  # updates of the Gaussians
+_PROPAGATIONS = 5  # updates of z before each fit, and after the last
 _LIKELIHOOD_TEMPERATURE = 50
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 1024  # of the [N, N] similarities, which may not fit in memory whole
 _TINY = 1e-12
 
 
@@ -30,15 +34,19 @@ class StatA(Adapter):
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
         texts = model.clip.text.encode(starting_prompt(model, self.options.START))
-        batches = stream.features.split(len(stream) if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE)
-        return torch.cat([self._assign(x, texts, model.clip.logit_scale * x @ texts.T) for x in batches]), {}
+        size = len(stream) if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE
+        assignments = [
+            self._assign(x, texts, model.clip.logit_scale * x @ texts.T) for x in stream.features.split(size)
+        ]
+        return torch.cat(assignments), {}
 
     def _assign(self, x: Tensor, texts: Tensor, logits: Tensor) -> Tensor:
+        """One batch's probabilities, [N, C], from its features, the text features, [C, E], and CLIP's logits."""
         z = logits.softmax(1)
         if len(x) <= _NEIGHBOURS:
             return z
         options, links = self.options, _links(x)
-        anchor = (_scatter(x, z, texts).sum(0) / len(x)).clamp(min=_TINY)  # σ⁰
+        anchor = (_scatter(x, z, texts).sum(0) / len(x)).clamp(min=_TINY)  # the anchor's variance, [E] (σ⁰)
         means, variances = texts, anchor.expand_as(texts)
         for fit in range(_FITS + 1):
             evidence = logits + _log_likelihood(x, means, variances) / _LIKELIHOOD_TEMPERATURE
@@ -46,32 +54,37 @@ class StatA(Adapter):
                 z = (evidence + options.LAMBDA / (2 * _NEIGHBOURS) * _spread(z, *links)).softmax(1)
             if fit < _FITS:
                 counts = z.sum(0) if options.SOFT else F.one_hot(z.argmax(1), len(texts)).sum(0)
-                beta = (counts / (counts + options.ALPHA))[:, None]
+                beta = (counts / (counts + options.ALPHA))[:, None]  # the images' weight against the anchor
                 means = F.normalize(beta * F.normalize(z.T @ x) + (1 - beta) * texts)
-                seen = _scatter(x, z, means) / z.sum(0).clamp(min=_TINY)[:, None]
-                variances = (beta * seen + (1 - beta) * (anchor + (texts - means).square())).clamp(min=_TINY)
+                observed = _scatter(x, z, means) / z.sum(0).clamp(min=_TINY)[:, None]
+                anchored = anchor + (texts - means).square()
+                variances = (beta * observed + (1 - beta) * anchored).clamp(min=_TINY)
         return z
 
 
 def _links(x: Tensor) -> tuple[Tensor, Tensor]:
-    """W, as each image's similarities to its nearest others, and their indices."""
-    found = []
+    """The sparse affinity matrix W: each image's similarities to its nearest neighbours, and their indices."""
+    weights, neighbours = [], []
     for rows in torch.arange(len(x), device=x.device).split(_ROWS_AT_ONCE):
-        found.append((x[rows] @ x.T).scatter(1, rows[:, None], -torch.inf).topk(_NEIGHBOURS))
-    return torch.cat([one.values for one in found]), torch.cat([one.indices for one in found])
+        to_others = (x[rows] @ x.T).scatter(1, rows[:, None], -torch.inf)  # no image is its own neighbour
+        nearest = to_others.topk(_NEIGHBOURS)
+        weights.append(nearest.values)
+        neighbours.append(nearest.indices)
+    return torch.cat(weights), torch.cat(neighbours)
 
 
 def _spread(z: Tensor, weights: Tensor, neighbours: Tensor) -> Tensor:
-    """(W + Wᵀ) z."""
+    """Each image's weighted sum of its neighbours' assignments, over links in both directions: (W + Wᵀ) z, [N, C]."""
     gathered = (weights[..., None] * z[neighbours]).sum(1)
     return gathered.index_add(0, neighbours.flatten(), (weights[..., None] * z[:, None]).flatten(0, 1))
 
 
 def _scatter(x: Tensor, z: Tensor, means: Tensor) -> Tensor:
-    """Σᵢ z_ik (xᵢ − μ_k)², as [C, E], without a tensor of every image and class."""
+    """Each class's weighted squared deviations, Σᵢ z_ik (xᵢ − μ_k)², as [C, E]. Expanded, to need no [N, C, E]."""
     return z.T @ x.square() - 2 * means * (z.T @ x) + z.sum(0)[:, None] * means.square()
 
 
 def _log_likelihood(x: Tensor, means: Tensor, variances: Tensor) -> Tensor:
+    """Each image's log-density under each class's diagonal Gaussian, [N, C], up to a constant."""
     constant = (means.square() / variances + variances.log()).sum(1)
     return -(x.square() @ variances.reciprocal().T - 2 * x @ (means / variances).T + constant) / 2

@@ -11,14 +11,16 @@ from fed.trainers.adapters.tuning import START, entropy, starting_prompt
 
 __all__ = ["TDA"]
 
-_POSITIVES, _NEGATIVES = 3, 2  # for each class
-_UNSURE = 0.2, 0.5  # entropy in nats over log₂ C, for which the reference set these bounds
-_LEAST_SUSPECTED = 0.03
+_POSITIVES, _NEGATIVES = 3, 2  # images that each cache keeps for each class
+# An image is unsure if its entropy in nats, divided by log₂ C, lies in this range. The reference code mixes the two
+# bases in this way, and its bounds were chosen for that.
+_UNSURE = 0.2, 0.5
+_LEAST_SUSPECTED = 0.03  # an unsure image votes against every class whose probability is above this
 
 
 @ADAPTER_REGISTRY.register()
 class TDA(Adapter):
-    """Online, with no gradient: images like the surest so far vote for their class, and like the unsure, against."""
+    """Online, with no gradient: similar earlier images vote for their class if sure, and against it if unsure."""
 
     defaults = {
         "ALPHA": Option(
@@ -45,7 +47,8 @@ class TDA(Adapter):
         suspects = ((probabilities > _LEAST_SUSPECTED) & (probabilities < 1)).to(logits)
         positive, negative = _Cache(features, votes, _POSITIVES), _Cache(features, suspects, _NEGATIVES)
         adapted = []
-        for image, (label, doubt) in enumerate(zip(logits.argmax(1).tolist(), entropy(logits).tolist(), strict=True)):
+        labels, entropies = logits.argmax(1).tolist(), entropy(logits).tolist()
+        for image, (label, doubt) in enumerate(zip(labels, entropies, strict=True)):
             positive.offer(image, label, doubt)
             if _UNSURE[0] < doubt / math.log2(classes) < _UNSURE[1]:
                 negative.offer(image, label, doubt)
@@ -55,15 +58,25 @@ class TDA(Adapter):
 
 
 class _Cache:
-    """For each predicted class, the images of lowest entropy so far."""
+    """For each predicted class, the images of lowest entropy so far. An image is known by its index in the stream.
+
+    Args:
+        keys: the features of all the stream's images, [N, E].
+        values: the classes that each image votes on if it is kept, [N, C].
+        room: how many images to keep for each class.
+    """
 
     def __init__(self, keys: Tensor, values: Tensor, room: int) -> None:
         self._keys, self._values, self._room = keys, values, room
         self._kept: dict[int, list[tuple[float, int]]] = {}
 
     def offer(self, image: int, label: int, doubt: float) -> None:
-        self._kept[label] = sorted([*self._kept.get(label, ()), (doubt, image)])[: self._room]
+        """Keep the image if its entropy, `doubt`, is among the lowest of its predicted class."""
+        candidates = [*self._kept.get(label, ()), (doubt, image)]
+        self._kept[label] = sorted(candidates)[: self._room]
 
     def lookup(self, image: int, sharpness: float) -> Tensor:
-        kept = [one for of_class in self._kept.values() for _, one in of_class]
-        return (-sharpness * (1 - self._keys[kept] @ self._keys[image])).exp() @ self._values[kept]
+        """The kept images' votes, [C], each weighted by its similarity to this image."""
+        kept = [index for of_class in self._kept.values() for _, index in of_class]
+        distances = 1 - self._keys[kept] @ self._keys[image]
+        return (-sharpness * distances).exp() @ self._values[kept]

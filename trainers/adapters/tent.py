@@ -23,20 +23,21 @@ class TENT(SteppingAdapter):
         "STEPS": Option(1, at_least=1, help="steps on each batch"),
         "EPISODIC": Option(
             False,
-            help="start afresh on every batch. With only one step, the predictions are then those of the unadapted "
+            help="start anew_tuner on every batch. With only one step, the predictions are then those of the unadapted "
             "prompt",
         ),
     }
 
     def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
         options, predictions = self.options, []
-        # A ViT has no BatchNorm, so the context stands in for its scales and shifts.
-        fresh = partial(Tuner, model, model.local_prompt, partial(torch.optim.Adam, lr=options.LR))
-        tuner = fresh()
-        for batch in stream.features.split(model.batch_size if options.BATCH_SIZE < 0 else options.BATCH_SIZE):
+        # A ViT has no BatchNorm, whose scales and shifts TENT would tune, so the context is tuned instead.
+        new_tuner = partial(Tuner, model, model.local_prompt, partial(torch.optim.Adam, lr=options.LR))
+        tuner = new_tuner()
+        size = model.batch_size if options.BATCH_SIZE < 0 else options.BATCH_SIZE
+        for batch in stream.features.split(size):
             for _ in range(options.STEPS):
                 logits = yield from tuner.step(batch, lambda logits: entropy(logits).mean())
             predictions.append(logits)  # from before the last step
             if options.EPISODIC:
-                tuner = fresh()
+                tuner = new_tuner()
         return torch.cat(predictions).softmax(1), {}

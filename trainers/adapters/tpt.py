@@ -26,7 +26,7 @@ class TPT(Adapter):
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
         options = self.options
-        tuned = partial(
+        tune = partial(
             tune_singly,
             model,
             starting_prompt(model, options.START),
@@ -37,4 +37,4 @@ class TPT(Adapter):
             optimiser=partial(torch.optim.AdamW, lr=options.LR),
             steps=options.STEPS,
         )
-        return stream.once_per_image(options.START, torch.arange(len(stream)), tuned).softmax(1), {}
+        return stream.once_per_image(options.START, torch.arange(len(stream)), tune).softmax(1), {}

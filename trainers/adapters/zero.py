@@ -1,7 +1,5 @@
 """ZERO (Farina et al. 2024, "Frustratingly Easy Test-Time Adaptation of Vision-Language Models")."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -11,7 +9,7 @@ from fed.trainers.adapters.tuning import IMAGES_AT_ONCE, START, entropy, startin
 
 __all__ = ["ZERO"]
 
-_TIE_BREAK = 0.5  # of a vote
+_TIE_BREAK = 0.5  # the winner of a tie gains this much of a vote
 
 
 @ADAPTER_REGISTRY.register()
@@ -27,19 +25,28 @@ class ZERO(Adapter):
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
         texts = model.clip.logit_scale * model.clip.text.encode(starting_prompt(model, self.options.START))
-        vote = partial(_votes, share=self.options.SHARE)
-        votes = [vote(stream.views(some) @ texts.T) for some in torch.arange(len(stream)).split(IMAGES_AT_ONCE)]
+        groups = torch.arange(len(stream)).split(IMAGES_AT_ONCE)
+        votes = [_votes(stream.views(indices) @ texts.T, self.options.SHARE) for indices in groups]
         return F.normalize(torch.cat(votes), p=1, dim=1), {}
 
 
 def _votes(logits: Tensor, share: float) -> Tensor:
-    """[N, views, C] → [N, C]. A tie goes to the first discarded view that backs one of the tied classes."""
+    """Count the votes of the `share` of each image's views with the lowest entropy: [N, views, C] → [N, C].
+
+    A tie is broken by the most confident discarded view that votes for one of the tied classes.
+    """
+    _, views, classes = logits.shape
     ranked = logits.take_along_dim(entropy(logits).argsort(stable=True)[..., None], dim=1)
-    kept, ballots = views_kept(share, ranked.shape[1]), F.one_hot(ranked.argmax(2), ranked.shape[2]).to(logits)
+    kept = views_kept(share, views)
+    ballots = F.one_hot(ranked.argmax(2), classes).to(logits)
     votes = ballots[:, :kept].sum(1)
-    is_tied = votes == votes.amax(1, keepdim=True)
-    # If none does, the first discarded view's logits decide, or the last view's if all are kept.
-    last_resort = ranked[:, min(kept, ranked.shape[1] - 1)].masked_fill(~is_tied, -torch.inf).argmax(1)
-    backing = torch.cat([ballots[:, kept:], F.one_hot(last_resort, votes.shape[1])[:, None]], dim=1) * is_tied[:, None]
-    winner = backing.take_along_dim(backing.sum(2).argmax(1)[:, None, None], dim=1)[:, 0]
-    return votes + _TIE_BREAK * winner * (is_tied.sum(1, keepdim=True) > 1)
+
+    is_top = votes == votes.amax(1, keepdim=True)
+    has_tie = is_top.sum(1, keepdim=True) > 1
+    # If no discarded view votes for a tied class, the logits of the first one decide; if all are kept, the last view's.
+    last_resort = ranked[:, min(kept, views - 1)].masked_fill(~is_top, -torch.inf).argmax(1)
+    spare_ballots = torch.cat([ballots[:, kept:], F.one_hot(last_resort, classes)[:, None]], dim=1)
+    for_tied = spare_ballots * is_top[:, None]
+    first = for_tied.sum(2).argmax(1)
+    winner = for_tied.take_along_dim(first[:, None, None], dim=1)[:, 0]
+    return votes + _TIE_BREAK * winner * has_tie
