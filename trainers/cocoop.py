@@ -4,20 +4,27 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
-from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
-from fed.trainers.common import FederatedBaseline, class_texts, initial_context
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt
+from fed.trainers.common import ContextTrainer, FederatedBaseline, class_texts, initial_context
 
 __all__ = ["CoCoOp", "FedCoCoOp"]
 
 
 @TRAINER_REGISTRY.register()
-class CoCoOp(Trainer):
+class CoCoOp(ContextTrainer):
     """A context that a small network shifts for each image."""
 
     mode = "centralised"
     prompts_per_image = True
     coop_equivalent = "CoCoOp"
-    defaults = {"N_CTX": Option(16, at_least=1), "CTX_INIT": ""}
+    defaults = {
+        "N_CTX": Option(16, at_least=1, help="context tokens, drawn from N(0, 0.02²)"),
+        "CTX_INIT": Option(
+            "",
+            yields_to="N_CTX",
+            help='words that the context starts from. Their tokens set its length. CoCoOp\'s preset has "a photo of a"',
+        ),
+    }
 
     def build(self) -> None:
         self.ctx = initial_context(self.clip, self.options.N_CTX, self.options.CTX_INIT)
@@ -30,7 +37,7 @@ class CoCoOp(Trainer):
         )
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
-        contexts = self.ctx + self.meta_net(batch.features)[:, None]
+        contexts = self.ctx + self.meta_net(batch.features)[:, None]  # [N, M, D]: a context for each image
         return self.clip.logits(batch.features[:, None], Prompt(contexts, class_texts(classes)))[:, 0]
 
 

@@ -5,22 +5,31 @@ from copy import deepcopy
 import torch
 from torch import Tensor, nn
 
-from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Trainer
-from fed.trainers.common import FederatedBaseline, class_texts
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt
+from fed.trainers.common import ContextTrainer, FederatedBaseline, class_texts
 
 __all__ = ["FedMaPLe", "MaPLe"]
 
 
 @TRAINER_REGISTRY.register()
-class MaPLe(Trainer):
+class MaPLe(ContextTrainer):
     """Prompts in the first blocks of both towers. The visual ones are linear maps of the text ones."""
 
     mode = "centralised"
     needs = ("pixels",)
     defaults = {
-        "N_CTX": Option(2, at_least=1),
-        "CTX_INIT": "a photo of a",  # the context starts as its first N_CTX tokens, and the rest stay frozen
-        "PROMPT_DEPTH": Option(9, at_least=1),
+        "N_CTX": Option(2, at_least=1, help="prompt tokens in each block"),
+        "CTX_INIT": Option(
+            "a photo of a",
+            yields_to="N_CTX",
+            help="the context starts as the first `N_CTX` tokens of these words, and the rest stay frozen. If there "
+            "are too few, the context is random",
+        ),
+        "PROMPT_DEPTH": Option(
+            9,
+            at_least=1,
+            help="blocks that take prompts. It is cut to the depth of the shallower tower, with a note under the table",
+        ),
     }
 
     def build(self) -> None:
@@ -33,12 +42,14 @@ class MaPLe(Trainer):
         self.ctx = nn.Parameter(words[:length].clone() if len(words) >= length else _random(length, text.width))
         self.register_buffer("frozen_words", words[length:], persistent=False)
         self.deep = nn.Parameter(_random(depth - 1, length, text.width))
+        # One map for each block, from text to visual prompts. All but the first start as copies of one layer.
         first, later = (nn.Linear(text.width, image_widths[0]) for _ in range(2))
         self.couplings = nn.ModuleList([first, *(deepcopy(later) for _ in self.deep)])
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
-        textual = zip(self.couplings, [self.ctx, *self.deep], strict=True)
-        features = self.clip.image.encode(batch.pixels, torch.stack([couple(prompt) for couple, prompt in textual]))
+        text_prompts = [self.ctx, *self.deep]
+        visual_prompts = [couple(prompt) for couple, prompt in zip(self.couplings, text_prompts, strict=True)]
+        features = self.clip.image.encode(batch.pixels, torch.stack(visual_prompts))
         context = torch.cat([self.ctx, self.get_buffer("frozen_words")])
         return self.clip.logits(features, Prompt(context, class_texts(classes), deep=self.deep))
 
@@ -47,7 +58,7 @@ class MaPLe(Trainer):
 class FedMaPLe(FederatedBaseline, MaPLe):
     """MaPLe; the server averages all its prompts and maps."""
 
-    defaults = {}  # MaPLe's, under TRAINER.FEDMAPLE
+    defaults = {}  # gives it MaPLe's keys under its own name, TRAINER.FEDMAPLE
 
 
 def _random(*shape: int) -> Tensor:

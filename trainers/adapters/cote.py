@@ -24,21 +24,69 @@ class COTE(SteppingAdapter):
     """Picks a starting prompt by MoDA, then tunes it on confident images together and on the others singly."""
 
     defaults = {
-        "LAMBDA": Option(0.9, at_least=0),
-        "TAU": Option(0.7, at_least=0, at_most=1),
-        "BETA": Option(0.1, above=0, at_most=1),
-        "D_MAX": Option("1-1/k", choices=("1-1/k", "1/k")),
-        "HISTOGRAM": Option("local", choices=("local", "global", "clip")),
-        "CONFIDENCE": Option("clip", choices=("clip", "local")),
-        "TIE": Option("local", choices=("local", "global")),
-        "LOW_LOSS": Option("paper", choices=("paper", "tpt")),
-        "HIGH_LR": Option(-1.0, at_least=0),  # -1: the training rate; 0: no step
-        "LOW_LR": Option(-1.0, at_least=0),
-        # The paper's ablations: Table 3, Table 4 and Figure 3.
-        "STATISTIC": Option("moda", choices=("moda", "gini", "entropy", "regularity")),
-        "BRANCH": Option("both", choices=("both", "high", "low")),
-        "ROUTING": True,
-        "PHI": Option(-1.0, at_least=0, at_most=1),  # -1: adaptive
+        "LAMBDA": Option(0.9, at_least=0, help="the paper's λ, in ψ = M − λ·M_csi. Figure 3 varies it"),
+        "TAU": Option(
+            0.7,
+            at_least=0,
+            at_most=1,
+            help="the paper's τ: the top probability above which an image is high-confidence",
+        ),
+        "BETA": Option(0.1, above=0, at_most=1, help="the paper's share of views kept; at least one view is"),
+        "D_MAX": Option(
+            "1-1/k",
+            choices=("1-1/k", "1/k"),
+            help="the largest deviation, by which the regularity R is scaled. Eq. 8 prints 1/k, but the deviation "
+            "reaches 1 − 1/k, which would make R negative. With `1/k`, R is floored at 0",
+        ),
+        "HISTOGRAM": Option(
+            "local",
+            choices=("local", "global", "clip"),
+            help="the prompt whose predictions MoDA counts. The text says the deployed model and Figure 2 says CLIP; "
+            "local is [better on validation](results.md#choosing-the-settings)",
+        ),
+        "CONFIDENCE": Option(
+            "clip",
+            choices=("clip", "local"),
+            help="the prompt whose top probability is compared with τ. The method section says CLIP, and the "
+            "introduction the local prompt",
+        ),
+        "TIE": Option(
+            "local",
+            choices=("local", "global"),
+            help="the route at ψ = 0. ψ is taken as 0 when one class is predicted throughout",
+        ),
+        "LOW_LOSS": Option(
+            "paper",
+            choices=("paper", "tpt"),
+            help="the loss for low-confidence images. Eq. 22 raises the entropy, the reverse of TPT, which it cites. "
+            "`tpt` lowers the entropy of the most confident views' mean prediction",
+        ),
+        "HIGH_LR": Option(
+            -1.0,
+            at_least=0,
+            help="the learning rate for high-confidence images, which the paper does not give; -1 is the training "
+            "rate, and 0 leaves the step out. Steps are plain SGD, with no momentum or decay",
+        ),
+        "LOW_LR": Option(-1.0, at_least=0, help="like `HIGH_LR`, for low-confidence images"),
+        "STATISTIC": Option(
+            "moda",
+            choices=("moda", "gini", "entropy", "regularity"),
+            help="Table 3: the statistic behind ψ. Each is compared with the same statistic of the even histogram",
+        ),
+        "BRANCH": Option(
+            "both", choices=("both", "high", "low"), help="Table 4: high or low sends every image down that branch"
+        ),
+        "ROUTING": Option(
+            True,
+            help="Table 4: False always starts from the local prompt. The paper's columns equal its PromptFL+FT and "
+            "TPT rows, so it seems to drop the routing",
+        ),
+        "PHI": Option(
+            -1.0,
+            at_least=0,
+            at_most=1,
+            help="Figure 3: a fixed φ, the weight of the regularity in MoDA; -1 is the adaptive φ",
+        ),
     }
 
     def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
@@ -46,9 +94,10 @@ class COTE(SteppingAdapter):
         prompts = {"local": model.local_prompt, "global": model.global_prompt, "clip": model.clip_prompt}
 
         logits = clip.logits(features, prompts[options.HISTOGRAM])
-        counts, phi = logits.argmax(1).bincount().tolist(), None if options.PHI < 0 else options.PHI
+        counts = logits.argmax(1).bincount().tolist()
+        phi = None if options.PHI < 0 else options.PHI
         psi = alignment(counts, logits.shape[1], options.LAMBDA, options.D_MAX, options.STATISTIC, phi)
-        route = "local" if psi < 0 or not options.ROUTING else "global" if psi > 0 else options.TIE
+        route = self._route(psi)
 
         confidence = clip.logits(features, prompts[options.CONFIDENCE]).softmax(1).amax(1)  # Eq. 15
         is_high = confidence > options.TAU  # Eq. 16
@@ -61,11 +110,18 @@ class COTE(SteppingAdapter):
             adapted[high] = yield from self._adapt_together(model, prompts[route], features[high])  # Eq. 17
         if len(low):
             start = "clip" if route == "global" else "local"  # Eq. 20
-            adapted[low] = stream.once_per_image(start, low, partial(self._adapt_singly, model, prompts[start], stream))
+            adapt = partial(self._adapt_singly, model, prompts[start], stream)
+            adapted[low] = stream.once_per_image(start, low, adapt)
         return adapted.softmax(1), {"psi": psi, "route": route, "high_share": len(high) / len(stream)}
 
+    def _route(self, psi: float) -> str:
+        """The prompt to start from. With ψ > 0 the predictions are spread evenly, so the data is taken for foreign."""
+        if psi < 0 or not self.options.ROUTING:
+            return "local"
+        return "global" if psi > 0 else self.options.TIE
+
     def _adapt_together(self, model: Deployed, start: Prompt, features: Tensor) -> Routine[Tensor]:
-        """One pass of SGD towards the starting prompt's own predictions."""
+        """The high-confidence images' logits, after one pass of SGD towards the starting prompt's own predictions."""
         logits = model.clip.logits(features, start)
         if not (lr := rate(self.options.HIGH_LR, model)):
             return logits
@@ -75,16 +131,20 @@ class COTE(SteppingAdapter):
         return tuner.logits(features)
 
     def _adapt_singly(self, model: Deployed, start: Prompt, stream: Stream, low: Tensor) -> Tensor:
-        """One SGD step on each image's views of highest entropy (Eq. 21), or TPT's step on those of lowest."""
+        """The logits of the images at the indices `low`, each after one SGD step on its own views.
+
+        The step uses the views of highest entropy (Eq. 21), or with LOW_LOSS tpt those of lowest entropy.
+        """
         if not (lr := rate(self.options.LOW_LR, model)):
             return model.clip.logits(stream.features[low], start)
         as_tpt = self.options.LOW_LOSS == "tpt"
-        loss, sgd = marginal_entropy if as_tpt else _low_loss, partial(SGD, lr=lr)
+        loss = marginal_entropy if as_tpt else _low_loss
+        sgd = partial(SGD, lr=lr)
         return tune_singly(
             model, start, stream, low, share=self.options.BETA, confident=as_tpt, loss=loss, optimiser=sgd
         )
 
 
 def _low_loss(logits: Tensor) -> Tensor:
-    """Eq. 22, for each image. As printed, it raises the entropy."""
+    """Eq. 22 for each image, [B, views, C] → [B]. As the paper prints it, minimising it raises the entropy."""
     return -entropy(logits).mean(1)

@@ -18,9 +18,11 @@ class PL(SteppingAdapter):
     """Batch by batch, trains the local prompt on its own predictions."""
 
     defaults = {
-        "LR": Option(-1.0, at_least=0),  # -1: the training rate
-        "BATCH_SIZE": Option(-1, at_least=1),  # -1: the training batch
-        "THRESHOLD": Option(0.0, at_least=0, at_most=1),
+        "LR": Option(-1.0, at_least=0, help="the learning rate; -1 is the training rate"),
+        "BATCH_SIZE": Option(-1, at_least=1, help="images in a step; -1 is the training batch size"),
+        "THRESHOLD": Option(
+            0.0, at_least=0, at_most=1, help="the top probability above which an image is learned from"
+        ),
     }
 
     def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
@@ -31,12 +33,14 @@ class PL(SteppingAdapter):
         size = model.batch_size if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE
         predictions = []
         for batch in stream.features.split(size):
-            predictions.append((yield from tuner.step(batch, self._loss)))
+            logits = yield from tuner.step(batch, self._loss)
+            predictions.append(logits)  # from before the step
         return torch.cat(predictions).softmax(1), {}
 
     def _loss(self, logits: Tensor) -> Tensor | None:
+        """Cross-entropy to the batch's own top classes, or None if no image is confident enough."""
         confidence, labels = logits.softmax(1).max(1)
-        if not self.options.THRESHOLD:  # all are kept, and the device need not be asked
+        if not self.options.THRESHOLD:  # every image is kept, so skip the mask, which would wait for a GPU
             return F.cross_entropy(logits, labels)
         kept = confidence > self.options.THRESHOLD
         return F.cross_entropy(logits[kept], labels[kept]) if kept.any() else None
