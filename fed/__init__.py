@@ -1,6 +1,6 @@
 """Federated prompt learning for CLIP, with adaptation at test time.
 
-Public are the names in `__all__`, and the modules `fed.dassl` and `fed.testing`. The names are listed in
+Public is what the docs show of the names in `__all__`, `fed.dassl` and `fed.testing`. The names are listed in
 `__init__.pyi`, and each is imported when it is first used, so that a command which needs no torch starts at once.
 """
 

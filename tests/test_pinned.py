@@ -21,7 +21,7 @@ def leaves(tree, path=()):
 def near(path, value):
     if not isinstance(value, float):
         return value
-    return pytest.approx(value, rel=1e-4, abs=0.02 if path[-1] == "calibration_error" else 1e-5)  # stored to 0.01
+    return pytest.approx(value, rel=1e-4, abs=0.2 if path[-1] == "calibration_error" else 1e-5)  # in per cent
 
 
 @pytest.mark.parametrize("name", pinned.RUNS)

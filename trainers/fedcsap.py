@@ -83,11 +83,11 @@ class FedCSAP(FedTPG):
         if not self.options.VISUAL_TOKENS:
             return
         if self.training:
-            self._mu = batch.features.mean(0)
+            self.batch_style = batch.features.mean(0)
             self.images_seen += len(batch)
-            self.style += (self._mu - self.style) * len(batch) / self.images_seen
+            self.style += (self.batch_style - self.style) * len(batch) / self.images_seen
         else:
-            self._mu = batch.features.mean(0) if self.options.STYLE == "transductive" else self.style
+            self.batch_style = batch.features.mean(0) if self.options.STYLE == "transductive" else self.style
 
     def prompt(self, classes: Classes) -> Prompt | None:
         return None if self.options.VISUAL_TOKENS else self.text_prompt(classes)
@@ -102,7 +102,7 @@ class FedCSAP(FedTPG):
     def loss(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
         prompts = self._image_prompts(classes, batch)
         cross_entropy = F.cross_entropy(self._logits(batch, prompts), labels, reduction="none")
-        return cross_entropy + self.options.LAMBDA * _redundancy(prompts.context, self.options.UNIT_TOKENS)
+        return cross_entropy + self.options.LAMBDA * redundancy(prompts.context, self.options.UNIT_TOKENS)
 
     def _logits(self, batch: Batch, prompts: Prompt) -> Tensor:
         return self.clip.logits(batch.features[:, None], prompts)[:, 0]
@@ -128,7 +128,7 @@ class FedCSAP(FedTPG):
         if options.BLOCK_MERGE == "mean":
             parts = [torch.stack(parts).mean(0)]
         if options.STYLE != "none":
-            parts.append(batch.features if options.STYLE == "image" else self._mu.expand(len(batch), -1))
+            parts.append(batch.features if options.STYLE == "image" else self.batch_style.expand(len(batch), -1))
         return torch.cat(parts, dim=1)
 
     def _common_width(self, widths: list[int]) -> int:
@@ -145,7 +145,7 @@ def _channel_attention(width: int, reduction: int) -> nn.Module:
     )
 
 
-def _redundancy(context: Tensor, unit: bool) -> Tensor:
+def redundancy(context: Tensor, unit: bool) -> Tensor:
     """The CRP penalty of each context, [..., M, D] → [...]: the summed absolute similarity of different tokens.
 
     If `unit`, the tokens are normalised first, so that shrinking them does not lower the penalty.

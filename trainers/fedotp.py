@@ -46,11 +46,11 @@ class FedOTP(ContextTrainer):
         # [images, classes, prompts, patches]
         similarity = torch.einsum("bpe,nce->bcnp", batch.patches, self.learned_class_features(classes))
         mass = None if options.BALANCED else options.GAMMA
-        plan = _transport(similarity.detach(), options.EPS, mass, options.THRESH, options.MAX_ITER)
+        plan = transport(similarity.detach(), options.EPS, mass, options.THRESH, options.MAX_ITER)
         return self.clip.logit_scale * (plan * similarity).sum((-2, -1))
 
 
-def _transport(similarity: Tensor, eps: float, mass: float | None, threshold: float, iterations: int) -> Tensor:
+def transport(similarity: Tensor, eps: float, mass: float | None, threshold: float, iterations: int) -> Tensor:
     """The entropic transport plan of each matrix of similarities, by Sinkhorn's iteration, in the same shape.
 
     Each matrix is a problem that converges by itself, so no plan depends on the rest of its batch.

@@ -47,13 +47,13 @@ class Deployed:
     lr: float
     batch_size: int
     # The next two are the engine's, and not yet for users.
-    _chunk: int = 0  # DATALOADER.CHUNK
+    chunk: int = 0  # DATALOADER.CHUNK
     optimisation: Optimisation = _DEFAULT_OPTIMISATION  # the optimiser settings of training
     calibration: Tensors = field(default_factory=dict, kw_only=True)
 
     def contexts_at_once(self, prompt: Prompt) -> int:
         """How many copies of this prompt one backward pass has room for."""
-        return self.clip.budget.shrunk(self._chunk) if self._chunk else self.clip.text.contexts_at_once(prompt)
+        return self.clip.budget.shrunk(self.chunk) if self.chunk else self.clip.text.contexts_at_once(prompt)
 
 
 class Stream:

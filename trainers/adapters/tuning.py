@@ -94,7 +94,7 @@ class Tuner:
         self._optimiser.step()
 
 
-class _SharedStart:
+class SharedStart:
     """Every image's first step starts from the same prompt, so one forward pass serves all their backward passes."""
 
     @torch.enable_grad()
@@ -139,7 +139,7 @@ def tune_singly(
     clip, copies_at_once = model.clip, model.contexts_at_once(start)
     # Sharing the first forward pass saves a third of the arithmetic. But it needs a backward call for each image,
     # which would leave a GPU idle.
-    shared = _SharedStart(model, start, loss) if clip.device.type == "cpu" else None
+    shared = SharedStart(model, start, loss) if clip.device.type == "cpu" else None
     scaled_features = shared.scaled_features.detach() if shared else clip.logit_scale * clip.text.encode(start)
     logits = []
     with progress("Adapting to each image", "image", total=len(images), delay=2) as bar:

@@ -26,11 +26,11 @@ class ZERO(Adapter):
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
         texts = model.clip.logit_scale * model.clip.text.encode(starting_prompt(model, self.options.START))
         groups = torch.arange(len(stream)).split(IMAGES_AT_ONCE)
-        votes = [_votes(stream.views(indices) @ texts.T, self.options.SHARE) for indices in groups]
+        votes = [count_votes(stream.views(indices) @ texts.T, self.options.SHARE) for indices in groups]
         return F.normalize(torch.cat(votes), p=1, dim=1), {}
 
 
-def _votes(logits: Tensor, share: float) -> Tensor:
+def count_votes(logits: Tensor, share: float) -> Tensor:
     """Count the votes of the `share` of each image's views with the lowest entropy: [N, views, C] → [N, C].
 
     A tie is broken by the most confident discarded view that votes for one of the tied classes.
