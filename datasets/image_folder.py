@@ -1,7 +1,7 @@
 """A user's own images: in folders, or listed in a table."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -39,27 +39,30 @@ class ImageFolder(DatasetBase):
     def read(self, root: Path, layout: str = "", class_names: str = "", skip: bool = False) -> None:
         self.title = root.resolve().name if root.is_dir() else root.stem
         entries = _with_sites_spelt_alike(_entries(root, layout))
-        check_classes(len({entry.label for entry in entries}), root)
-        check_clients(len({entry.site for entry in entries}), root)
         labels = {entry.label for entry in entries}
+        check_classes(len(labels), root)
+        check_clients(len({entry.site for entry in entries}), root)
         table = read_class_names(Path(class_names).expanduser(), labels) if class_names and labels else {}
         pictures = read_pictures(
             [Datum(str(entry.path)) for entry in entries], skip, "set DATASET.SKIP_UNREADABLE True"
         )
-        identities = {entry: picture.identity for entry, picture in zip(entries, pictures, strict=True) if picture}
-        places = {(entry.site, entry.split, entry.label) for entry in identities}
+        readable = [(entry, picture) for entry, picture in zip(entries, pictures, strict=True) if picture]
+        # A spelling counts once for each site and split that uses it, however many images they hold.
+        places = {(entry.site, entry.split, entry.label) for entry, _ in readable}
         numbers, self._names = name_classes(Counter(label for *_, label in places), table)
         if len(self._names) < 2:
             raise UserError(f"{root} has images of {len(self._names)} classes; it needs two or more, as in CLASS/IMAGE")
-        by_site: dict[str, Splits] = defaultdict(lambda: {"train": [], "val": [], "test": []})
-        for entry in sorted(identities, key=lambda entry: (entry.site, numbers[entry.label])):
+        sites = sorted({site for site, *_ in places})
+        domains = {site: domain for domain, site in enumerate(sites)}
+        by_site: dict[str, Splits] = {site: {"train": [], "val": [], "test": []} for site in sites}
+        for entry, picture in sorted(readable, key=lambda pair: numbers[pair[0].label]):
             label = numbers[entry.label]
-            item = Datum(str(entry.path), label, classname=self._names[label], identity=identities[entry])
+            item = Datum(str(entry.path), label, domains[entry.site], self._names[label], identity=picture.identity)
             by_site[entry.site][entry.split or "train"].append(item)
-        self.site_names = list(by_site) if len(by_site) > 1 else ()
+        self.site_names = sites if len(sites) > 1 else ()
         super().__init__()
-        for number, splits in enumerate(by_site.values()):
-            self._add({split: [replace(item, domain=number) for item in items] for split, items in splits.items()})
+        for splits in by_site.values():
+            self._add(splits)
 
     def _add(self, splits: Splits) -> None:
         if not splits["test"] and splits["val"]:  # as in ImageNet, val/ is then what is scored
@@ -96,7 +99,8 @@ def _with_sites_spelt_alike(entries: list[Entry]) -> list[Entry]:
         spellings[site] = usual.setdefault(spelling_aside(site), site)
         if spellings[site] != site:
             log.warning(f"The site {spellings[site]!r} is also spelt {site!r}; they are taken as one.")
-    return [replace(entry, site=spellings[entry.site]) for entry in entries]
+    respelt = {site for site, spelling in spellings.items() if spelling != site}
+    return [replace(entry, site=spellings[entry.site]) if entry.site in respelt else entry for entry in entries]
 
 
 def _entries(root: Path, layout: str) -> list[Entry]:

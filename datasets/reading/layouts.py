@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fed import UserError
 from fed.data.class_names import spelling_aside
-from fed.data.files import find_images, passed_over, visible
+from fed.data.files import find_images, passed_over, visible_folders
 from fed.utils.text import composed
 
 _SPLITS = {"train": "train(ing)?", "val": "val(id(ation)?)?|eval", "test": "test(ing)?"}
@@ -33,8 +33,10 @@ class _Placed:
 def read_folder(root: Path, layout: str) -> list[Entry]:
     """`layout` says whether the first level is "classes" or "sites"; if neither, the folder has to show it."""
     images = find_images(root)
-    _mention_empty_folders(root, {folder for path in images for folder in path.parents}, depth=2)
-    placed = list(_Levels(images, root, bool(layout)).placed(root, images))
+    # Tuples first, since making and hashing a Path for each image is slow.
+    image_folders = {Path(*parts) for parts in {path.parts[:-1] for path in images}}
+    _mention_empty_folders(root, image_folders.union(*(folder.parents for folder in image_folders)), depth=2)
+    placed = list(_Levels(image_folders, root, bool(layout)).placed(root, images))
     has_sites = (layout or _layout_of(root, placed)) == "sites"
     if has_sites and placed and all(len(one.levels) < 2 for one in placed):
         raise UserError(f"{root} has no sites of class folders; a client for each site needs SITE/CLASS/IMAGE")
@@ -55,9 +57,9 @@ def split_named(name: str) -> str:
 class _Levels:
     """Takes the split out of each path. A class may be called "train", so the name alone does not make a split."""
 
-    def __init__(self, images: Sequence[Path], root: Path, is_settled: bool) -> None:
+    def __init__(self, image_folders: set[Path], root: Path, is_settled: bool) -> None:
         self._is_settled = is_settled
-        last = Counter(folder.parent for folder in {path.parent for path in images} if split_named(folder.name))
+        last = Counter(folder.parent for folder in image_folders if split_named(folder.name))
         # As in CLASS/train/IMAGE beside CLASS/test/IMAGE. One such class settles that level for all.
         self._depths_of_splits = {len(above.parts) for above, count in last.items() if count > 1 and above != root}
 
@@ -117,7 +119,7 @@ def _layout_of(root: Path, placed: Sequence[_Placed]) -> str:
 
 
 def _mention_empty_folders(folder: Path, with_images: set[Path], depth: int) -> None:
-    for path in filter(Path.is_dir, visible(folder)):
+    for path in visible_folders(folder):
         if path not in with_images:
             passed_over(path, "which holds no image")
         elif depth:

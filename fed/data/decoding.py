@@ -27,7 +27,9 @@ def check(content: bytes) -> None:
     image = _opened(content)
     if image.format in ("JPEG", "MPO"):
         image.draft(None, (1, 1))  # which decodes far faster, and shows damage all the same
-    _as_shown(image)
+    image.load()
+    if image.mode != "RGB" or image.has_transparency_data:  # otherwise no later step of `decode` can fail
+        _as_shown(image)
 
 
 def decode(content: bytes) -> Image.Image:

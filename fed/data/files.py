@@ -1,6 +1,7 @@
 """Finds the images in a folder as people keep it."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,9 +37,9 @@ def image_suffixes() -> set[str]:
     return {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}.union(_OF_PLUG_INS)
 
 
-def visible(folder: Path) -> list[Path]:
-    paths = (path for path in folder.iterdir() if path.name[0] != "." and path.name not in _SYSTEM_FOLDERS)
-    return sorted(paths, key=lambda path: (composed(path.name), path.name))
+def visible_folders(folder: Path) -> list[Path]:
+    """The subfolders in order of name, except hidden and system ones."""
+    return [folder / entry.name for entry in _visible_entries(folder) if _is_folder(entry)]
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -50,9 +51,21 @@ def passed_over(path: Path, why: str) -> None:
     log.warning(f"Not read: {printable(path)}, {why}.")
 
 
+def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as listing:  # unlike iterdir, it tells files from folders with no system call for each
+        entries = [entry for entry in listing if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS]
+    return sorted(entries, key=lambda entry: (composed(entry.name), entry.name))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # A DirEntry raises on a loop of links, where a Path answers False.
+    return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()
+
+
 def _walk(folder: Path, suffixes: set[str], above: tuple[Path, ...]) -> Iterator[Path]:
-    for path in visible(folder):
-        if not path.is_dir():
+    for entry in _visible_entries(folder):
+        path = folder / entry.name
+        if not _is_folder(entry):
             if path.suffix.lower() in suffixes:
                 yield path
             elif why := _like_an_image(path):

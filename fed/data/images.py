@@ -26,7 +26,8 @@ log = logging.getLogger(__name__)
 # Part of every cache key. Raise it when decoding, a corruption or a view comes to give other pixels.
 RENDERING = 2
 _LARGEST_SMALL_IMAGE = 64
-_READERS, _READ_AT_ONCE = 4, 256
+_READER_THREADS, _READ_AT_ONCE = 4, 256
+_SMALLEST_THREADED_BYTES = 16_000  # on smaller files, threads spend more on passing the GIL around than they save
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,13 @@ class Picture:
         if identity := getattr(datum, "identity", ""):
             return cls(identity, datum.impath)
         with _naming(datum.impath):
-            content = Path(datum.impath).read_bytes()
+            content = _read_file(datum.impath)
             decoding.check(content)
         return cls(_hash(content), datum.impath)
+
+    def corrupted(self, corruption: Corruption) -> "Picture":
+        """The same image, to be rendered with this corruption."""
+        return Picture(self.identity, self.source, corruption)
 
     @cached_property
     def key(self) -> str:
@@ -73,7 +78,7 @@ class Picture:
 
     def _decode(self, path: str) -> Image.Image:
         with _naming(path):
-            content = Path(path).read_bytes()
+            content = _read_file(path)
             if _hash(content) != self.identity:  # else its features would be cached under the old content
                 raise UserError(f"{path} changed during the run; start the run again")
             return decoding.decode(content)
@@ -91,10 +96,17 @@ class _UnreadableError(UserError):
 def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str = "") -> list[Picture | None]:
     """All that cannot be read are listed together. With `skip`, None then stands for each."""
     found: list[Picture | _UnreadableError] = []
-    with ThreadPoolExecutor(_READERS) as threads, progress("Reading images", "image", total=len(items), delay=1) as bar:
+    with (
+        ThreadPoolExecutor(_READER_THREADS) as threads,
+        progress("Reading images", "image", total=len(items), delay=1) as bar,
+    ):
         for first in range(0, len(items), _READ_AT_ONCE):
-            found += threads.map(_picture_or_error, items[first : first + _READ_AT_ONCE])
-            bar.update(len(found) - first)
+            chunk = items[first : first + _READ_AT_ONCE]
+            if _is_large_unread_file(chunk[0]):  # a guess at the whole chunk, which affects only speed
+                found += threads.map(_picture_or_error, chunk)
+            else:
+                found += map(_picture_or_error, chunk)
+            bar.update(len(chunk))
     unreadable = [one.what for one in found if isinstance(one, _UnreadableError)]
     for what in unreadable:
         log.warning(f"{'Skipped' if skip else 'Cannot read'}: {what}")
@@ -105,12 +117,26 @@ def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str =
     return [one if isinstance(one, Picture) else None for one in found]
 
 
+def _is_large_unread_file(item: Datum) -> bool:
+    if getattr(item, "pixels", None) is not None or getattr(item, "identity", ""):
+        return False
+    try:
+        return Path(item.impath).stat().st_size >= _SMALLEST_THREADED_BYTES
+    except (OSError, ValueError):  # reading it will report the cause
+        return False
+
+
 def _picture_or_error(item: Datum) -> Picture | _UnreadableError:
     try:
         return Picture.of(item)
     except _UnreadableError as error:
         error.__cause__ = error.__context__ = None  # whose tracebacks hold the file's content
         return error.with_traceback(None)
+
+
+def _read_file(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (Path.read_bytes takes twice as long on small files)
+        return file.read()
 
 
 def _hash(content: bytes) -> str:

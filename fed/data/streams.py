@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
+from itertools import chain, islice
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def shifted_streams(
 ) -> Streams:
     """One client's Ori, Corr, OoC and Mix, from all clients' held-out images, each in shuffled order."""
     ori = list(held_out[client])
-    corr = [replace(example, picture=replace(example.picture, corruption=corruption)) for example in ori]
+    corr = [Example(example.picture.corrupted(corruption), example.label, example.domain) for example in ori]
     ooc = _out_of_client(held_out, client, rng)
     return _shuffled({"ori": ori, "corr": corr, "ooc": ooc, "mix": ori + corr + ooc}, rng)
 
@@ -66,7 +66,7 @@ def deal_like(
 
 
 def _out_of_client(held_out: Sequence[Sequence[Example]], client: int, rng: np.random.Generator) -> list[Example]:
-    others = [example for other, examples in enumerate(held_out) if other != client for example in examples]
+    others = list(chain(*held_out[:client], *held_out[client + 1 :]))
     return _drawn(others, len(held_out[client]), rng)
 
 

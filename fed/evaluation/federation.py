@@ -62,11 +62,16 @@ class Federation:
     def pooled(self) -> tuple[Classes, list[Example]]:
         """All training images as one holder would have them, with the clients' class lists joined."""
         offsets: dict[tuple[str, Classes], int] = {}
-        examples, count = [], 0
+        examples: list[Example] = []
+        count = 0
         for client in self.clients.values():
             if (class_list := (client.dataset, client.classes)) not in offsets:
-                offsets[class_list], count = count, count + len(client.classes.names)
-            examples += [replace(example, label=example.label + offsets[class_list]) for example in client.train]
+                offsets[class_list] = count
+                count += len(client.classes.names)
+            if offset := offsets[class_list]:
+                examples += [replace(example, label=example.label + offset) for example in client.train]
+            else:
+                examples += client.train
         return Classes.joined([classes for _, classes in offsets]), examples
 
     def training_identity(self) -> str:
