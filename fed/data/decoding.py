@@ -21,6 +21,8 @@ if Image.MAX_IMAGE_PIXELS == 2**30 // 4 // 3:
 # Pillow's plug-ins share no base class for a damaged file.
 FAILURES = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error, Image.DecompressionBombError)
 
+_SIGNATURES = {"JPEG": b"\xff\xd8\xff", "PNG": b"\x89PNG\r\n\x1a\n"}
+
 
 def check(content: bytes) -> None:
     """Raises one of `FAILURES` if `decode` would."""
@@ -51,8 +53,10 @@ def _as_shown(image: Image.Image) -> Image.Image:
 
 
 def _opened(content: bytes) -> Image.Image:
+    # Pillow would otherwise try dozens of plug-ins in turn, which is slow beside decoding a small image.
+    formats = [name for name, signature in _SIGNATURES.items() if content.startswith(signature)]
     try:
-        image = Image.open(BytesIO(content))
+        image = Image.open(BytesIO(content), formats=formats or None)
     except Image.UnidentifiedImageError as error:
         is_heic = content[4:8] == b"ftyp" and content[8:12] in (b"heic", b"heix", b"mif1") and "HEIF" not in Image.OPEN
         cause = "HEIC needs `pip install 'fedprompt[heic]'`" if is_heic else "not an image that Pillow reads"
