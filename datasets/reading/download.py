@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import shutil
 import sys
 import tarfile
@@ -16,7 +17,8 @@ from filelock import FileLock
 from torchvision.datasets.utils import check_integrity, download_url
 
 from fed import UserError
-from fed.utils.progress import progress
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def _stage(source: Source, folder: Path, staging: Path) -> Path:
             return staging
         content = _unpack(file, staging / "outer") / source.within
         return _unpack(content, staging / "inner") if content.is_file() else content
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+    except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise UserError(
             f"{name} from {source.url} is damaged or unsafe to unpack ({error}); "
             f"try again, or put a good copy in {folder}"
@@ -87,13 +89,11 @@ def _fetch(source: Source, file: Path, folder: Path) -> None:
 
 
 def _unpack(archive: Path, target: Path) -> Path:
-    description = f"Unpacking {archive.name}"
+    log.info(f"Unpacking {archive.name}")
     if archive.suffix == ".zip":
-        with zipfile.ZipFile(archive) as zipped:  # it makes no links, and keeps every name inside the target
-            zipped.extractall(target, progress(description, "file", zipped.infolist()))
+        shutil.unpack_archive(archive, target)  # makes no links, and skips names that lead out of the target
     elif hasattr(tarfile, "data_filter"):
-        with tarfile.open(archive) as tar:
-            tar.extractall(target, progress(description, "file", tar), filter="data")
+        shutil.unpack_archive(archive, target, "tar", filter="data")  # "tar" detects any compression
     else:
         raise UserError(f"unpacking {archive.name} safely needs Python 3.11.4 or later; upgrade, or unpack it yourself")
     return target
