@@ -17,7 +17,17 @@ from fed.utils.hashing import digest
 
 
 class Backbone:
-    """Not a torch module, so that a trainer holding one saves, uploads and trains none of it."""
+    """A frozen CLIP, with its text encoder as `text` and its image encoder as `image`.
+
+    It is not a torch module, so a trainer that holds it never saves, uploads or trains CLIP's weights.
+
+    Args:
+        model: an open_clip model.
+        tokenizer: that model's tokenizer.
+        device: where the model runs.
+        precision: "fp32", "bf16" or "fp16", for the matrix products inside the towers.
+        memory_gb: the memory that one pass may take; 0 chooses it by device.
+    """
 
     def __init__(
         self,
@@ -38,21 +48,30 @@ class Backbone:
         self.logit_scale: Tensor = self.model.logit_scale.exp()
 
     def logits(self, features: Tensor, prompt: Prompt) -> Tensor:
-        """Class scores of unit image features: [N, E] → [N, C], or [B, N, E] → [B, N, C] for B contexts."""
+        """Scaled cosine similarities between images and the prompt's classes.
+
+        Args:
+            features: image features of unit length, [N, E], or [B, N, E] for a prompt with B contexts.
+            prompt: for C classes.
+
+        Returns:
+            [N, C], or [B, N, C].
+        """
         return self.logit_scale * features @ self.text.encode(prompt).mT
 
     @cached_property
     def feature_width(self) -> int:
+        """E, the length of an image or text feature."""
         return self.text.frozen("{}", ("a",)).shape[-1]
 
     @cached_property
     def identity(self) -> str:
-        """Changes with the weights, their precision, the layers around them or the preprocessing."""
+        """A hash of the weights with their types, the model's structure and the preprocessing."""
         weights = hashlib.sha256()
         for name, tensor in sorted(self.model.state_dict().items()):
             weights.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
             weights.update(tensor.cpu().flatten().view(torch.uint8).numpy().data)
-        # What weights do not show. Read from attributes, since a module's repr changes between releases.
+        # Settings that affect the output but have no weights. A module's repr would change between releases.
         structure = sorted(
             (name, fact, str(value))
             for name, module in self.model.named_modules()
@@ -64,5 +83,6 @@ class Backbone:
 
 
 def load_backbone(name: str, use_cuda: bool = True, precision: str = "fp32", memory_gb: float = 0) -> Backbone:
+    """Load the backbone that a value of MODEL.BACKBONE.NAME names, on the GPU if one is wanted and present."""
     device = "cuda" if use_cuda and torch.cuda.is_available() else "cpu"
     return Backbone(*load_model(name), device, precision=precision, memory_gb=memory_gb)

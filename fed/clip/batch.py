@@ -1,4 +1,4 @@
-"""Images as a trainer reads them."""
+"""A batch of images, in the forms that a trainer can read."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -8,14 +8,21 @@ from torch import Tensor
 
 
 class Batch:
-    """Each part is fetched when it is first read. Naming it in a trainer's `needs` gets it ready beforehand."""
+    """N images, as `features`, `blocks`, `patches` or `pixels`. Indexing it gives a smaller batch.
+
+    Each part is fetched when it is first read. Parts named in a trainer's `needs` are cached before training.
+
+    Args:
+        fetch: takes a part's name and row numbers, and returns those rows of the part.
+        rows: [N], the row numbers of this batch's images.
+    """
 
     def __init__(self, fetch: Callable[[str, Tensor], Tensor], rows: Tensor) -> None:
         self._fetch, self._rows = fetch, rows
 
     @classmethod
     def of(cls, **parts: Tensor) -> "Batch":
-        """From tensors at hand, as in `Batch.of(features=x)`."""
+        """A batch of tensors that are already computed, as in `Batch.of(features=x)`."""
         first = next(iter(parts.values()))
         return cls(lambda part, rows: parts[part][rows], torch.arange(len(first), device=first.device))
 
@@ -27,12 +34,12 @@ class Batch:
 
     @cached_property
     def features(self) -> Tensor:
-        """[N, E], of unit length."""
+        """[N, E]: CLIP's image features, of unit length."""
         return self._fetch("features", self._rows)
 
     @cached_property
     def blocks(self) -> Tensor:
-        """[N, sum(clip.image.block_widths)]: every block's mean over the patches, end to end."""
+        """[N, sum(clip.image.block_widths)]: each block's output averaged over the patches, concatenated."""
         return self._fetch("blocks", self._rows)
 
     @cached_property

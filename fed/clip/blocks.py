@@ -1,4 +1,4 @@
-"""A frozen transformer block on the processor's best kernels. Both towers run on it."""
+"""A fast forward pass through a frozen transformer block, used by both towers."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -10,18 +10,21 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _QUICK_GELU = 1.702
-_SMALLEST_PACKED = 128 * 128  # weights; below that, the call costs more than it saves
-# With AVX2 alone, torch's default is as fast. A rule and not a trial decides, so that a run rounds alike each time.
+_SMALLEST_PACKED = 128 * 128  # weights in a layer; below that, calling oneDNN costs more than it saves
+# With only AVX2, torch's default is as fast. A timing trial could choose differently each run, and change rounding.
 _PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries, keys and values, each with its heads side by side
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries, keys and values, each with its heads concatenated
 
 
 def is_standard(transformer: Any) -> bool:
+    """True if every block is open_clip's plain residual block, the only kind that `Block` can run."""
     return all(type(block) is ResidualAttentionBlock for block in transformer.resblocks)
 
 
 class Block:
+    """Runs one of open_clip's frozen blocks in `dtype`, leaving the attention itself to the caller."""
+
     def __init__(self, block: Any, dtype: torch.dtype) -> None:
         attention, (widen, activation, narrow) = block.attn, block.mlp
         self._block, self.head_width = block, attention.head_dim
@@ -35,17 +38,26 @@ class Block:
         self._narrow = FrozenLinear(narrow.weight, narrow.bias, dtype, 1 / factor)
 
     def __call__(self, x: Tensor, attend: Attend, keep: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-        """With `keep`, only the tokens that it picks ask, and have an output."""
+        """The block's output tokens.
+
+        Args:
+            x: the input tokens, with the width as the last dimension.
+            attend: computes attention from the projected queries, keys and values.
+            keep: selects the tokens whose output is needed. The others serve only as keys and values.
+        """
         block = self._block
-        asking = normed = block.ln_1(x)
+        querying = normed = block.ln_1(x)
         if keep:
-            x, asking = keep(x), keep(normed)
-        x = x + block.ls_1(self._output(attend(self._query(asking), self._key(normed), self._value(normed))))
+            x, querying = keep(x), keep(normed)
+        x = x + block.ls_1(self._output(attend(self._query(querying), self._key(normed), self._value(normed))))
         return x + block.ls_2(self._narrow(self._activation(self._widen(block.ln_2(x)))))
 
 
 class FrozenLinear:
-    """Each form of the weights is made when it is first used. `torch.backends.mkldnn.enabled` turns oneDNN off."""
+    """A linear layer with constant weights, `weight * factor`, which uses oneDNN's packed kernel where that is faster.
+
+    The weights are converted on first use. Setting `torch.backends.mkldnn.enabled` to False turns oneDNN off.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, factor: float = 1.0) -> None:
         self._source, self._factor, self._dtype = weight, factor, dtype
@@ -58,26 +70,30 @@ class FrozenLinear:
         return F.linear(x, self._weight, self._bias)
 
     def packed_product(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")
+        """The layer's output by oneDNN, with no gradient."""
+        return torch.ops.mkldnn._linear_pointwise(x, self._packed, self._bias, "none", [], "")  # noqa: SLF001
 
     @cached_property
     def transposed(self) -> "FrozenLinear":
+        """The layer that maps an output gradient to the input gradient."""
         return FrozenLinear(self._source.T, None, self._dtype, self._factor)
 
     @cached_property
     def _weight(self) -> Tensor:
-        with torch.inference_mode(False):  # it outlives the call, and a later one may need a gradient
+        with torch.inference_mode(False):  # the tensor is kept, and a later call may need a gradient through it
             return self._scaled().to(self._dtype)
 
     @cached_property
     def _packed(self) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(self._scaled().contiguous())
+        return torch.ops.mkldnn._reorder_linear_weight(self._scaled().contiguous())  # noqa: SLF001
 
     def _scaled(self) -> Tensor:
         return self._source if self._factor == 1 else self._source * self._factor
 
 
 class _PackedProduct(torch.autograd.Function):
+    """Adds a backward pass to oneDNN's packed product, which has none."""
+
     generate_vmap_rule = True
 
     @staticmethod

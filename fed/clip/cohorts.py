@@ -1,8 +1,8 @@
-"""Many clients in one call of the text tower.
+"""Lets many clients share one call of the text tower.
 
-One client's step is too small to fill a GPU. So a client's work is a generator that pauses where it needs the tower,
-and `together` serves all who are waiting with one forward and one backward pass. Each keeps its own loop, loss,
-optimiser and random generator, and reads as if it ran alone.
+One client's step is too small to fill a GPU. So a client's work is written as a `Routine`: a generator that yields
+a prompt when it needs class features. `together` serves all waiting routines with one forward and one backward pass.
+Each routine keeps its own loop, loss, optimiser and random state, and is written as if it ran alone.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -19,21 +19,28 @@ Routine = Generator[Prompt | None, Any, Result]
 
 
 def through_tower(prompt: Prompt, use: Callable[[Tensor], Result]) -> Routine[Result]:
-    """`use` the prompt's class features. Any gradient that it leaves on them then flows on to the prompt."""
-    result = use((yield prompt))
-    yield prompt
+    """Call `use` on the prompt's class features, [C, E] or [B, C, E], and return its result.
+
+    If `use` calls `backward`, the gradient has reached the prompt's tensors by the time this returns.
+    """
+    features = yield prompt
+    result = use(features)
+    yield prompt  # wait for the shared backward pass
     return result
 
 
 def wait_for_others() -> Routine[None]:
+    """Pause until every other routine has also paused here, or has finished."""
     yield None
 
 
 def alone(text: TextEncoder, routine: Routine[Result]) -> Result:
+    """Run one routine to its end, and return its result."""
     return together(text, [routine])[0]
 
 
 def together(text: TextEncoder, routines: Sequence[Routine[Result]]) -> list[Result]:
+    """Run the routines to their ends, encoding their prompts in shared calls. Returns their results in order."""
     tasks = [_Task(routine, has_company=len(routines) > 1) for routine in routines]
     with ExitStack() as ending:
         for task in tasks:
@@ -41,32 +48,33 @@ def together(text: TextEncoder, routines: Sequence[Routine[Result]]) -> list[Res
         while unfinished := [task for task in tasks if not task.is_done]:
             for task in unfinished:
                 task.resume()
-            while asking := {task: task.prompt for task in unfinished if task.prompt is not None}:
-                _serve(text, asking)
+            while waiting := {task: task.prompt for task in unfinished if task.prompt is not None}:
+                _serve(text, waiting)
     return [task.result for task in tasks]
 
 
-def _serve(text: TextEncoder, asking: "dict[_Task[Result], Prompt]") -> None:
+def _serve(text: TextEncoder, waiting: "dict[_Task[Result], Prompt]") -> None:
+    """One forward pass for all waiting tasks, then each task's own loss, then one backward pass."""
     with torch.enable_grad():
-        features = text.encode_each(list(asking.values()))
-    leaves = [one.detach().requires_grad_(one.requires_grad) for one in features]
-    for task, leaf in zip(asking, leaves, strict=True):
+        features = text.encode_each(list(waiting.values()))
+    leaves = [output.detach().requires_grad_(output.requires_grad) for output in features]
+    for task, leaf in zip(waiting, leaves, strict=True):
         task.resume(leaf)
-    if used := {one: leaf.grad for one, leaf in zip(features, leaves, strict=True) if leaf.grad is not None}:
+    if used := {output: leaf.grad for output, leaf in zip(features, leaves, strict=True) if leaf.grad is not None}:
         torch.autograd.backward(list(used), list(used.values()))
-    for task in asking:
+    for task in waiting:
         task.resume()
 
 
-class _Ambient(NamedTuple):
-    """What torch keeps globally, and a paused routine may have changed."""
+class _TorchState(NamedTuple):
+    """Torch's global gradient mode and random state, of which each routine needs its own copy."""
 
     has_gradients: bool
     cpu_random: Tensor
     gpu_random: Tensor | None
 
     @classmethod
-    def now(cls) -> "_Ambient":
+    def now(cls) -> "_TorchState":
         gpu_random = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
         return cls(torch.is_grad_enabled(), torch.get_rng_state(), gpu_random)
 
@@ -78,11 +86,13 @@ class _Ambient(NamedTuple):
 
 
 class _Task(Generic[Result]):
+    """A running routine. `prompt` is what it is waiting to have encoded, if anything."""
+
     result: Result
 
     def __init__(self, routine: Routine[Result], has_company: bool) -> None:
-        self._routine, self._ambient = routine, _Ambient.now()
-        self._turn = self._in_own_ambient if has_company else nullcontext
+        self._routine, self._state = routine, _TorchState.now()
+        self._turn = self._in_own_state if has_company else nullcontext
         self.prompt: Prompt | None = None
         self.is_done = False
 
@@ -98,11 +108,11 @@ class _Task(Generic[Result]):
             self._routine.close()
 
     @contextmanager
-    def _in_own_ambient(self) -> Iterator[None]:
-        outer = _Ambient.now()
-        self._ambient.restore()
+    def _in_own_state(self) -> Iterator[None]:
+        outer = _TorchState.now()
+        self._state.restore()
         try:
             yield
         finally:
-            self._ambient = _Ambient.now()
+            self._state = _TorchState.now()
             outer.restore()

@@ -1,6 +1,6 @@
-"""Many crops of one image at once, on the device.
+"""Makes many resized crops of one image at once, on the device.
 
-They are within one grey level of Pillow's bilinear resize, which rounds between its passes, in an order of its choice.
+They are within one grey level of Pillow's bilinear resize, which rounds between its horizontal and vertical passes.
 """
 
 from collections.abc import Sequence
@@ -12,15 +12,23 @@ from torch import Tensor
 
 
 class Crops:
-    """Making one is the host's small share of the work. A box is left, top, right and bottom."""
+    """Crops that are described on the CPU, which is cheap, and computed later by `on`.
+
+    Args:
+        image: in RGB.
+        boxes: each crop's left, top, right and bottom.
+        flips: whether to mirror each crop.
+        size: the height and width to resize them to.
+    """
 
     def __init__(
         self, image: Image.Image, boxes: Sequence[Sequence[int]], flips: Sequence[bool], size: tuple[int, int]
     ) -> None:
-        self._parts, self.size = (torch.from_numpy(np.array(image)), torch.tensor(boxes), torch.tensor(flips)), size
+        self._parts = torch.from_numpy(np.array(image)), torch.tensor(boxes), torch.tensor(flips)
+        self.size = size
 
     def on(self, device: torch.device) -> Tensor:
-        """[crops, 3, H, W], in whole numbers from 0 to 255."""
+        """Compute the crops on the device: floats [crops, 3, H, W], rounded to whole numbers from 0 to 255."""
         pixels, boxes, flips = (part.to(device, non_blocking=True) for part in self._parts)
         left, top, right, bottom = boxes.T[..., None, None]
         down = _weights(top, bottom, pixels.shape[0], self.size[0])
@@ -31,7 +39,10 @@ class Crops:
 
 
 def _weights(first: Tensor, end: Tensor, old: int, new: int) -> Tensor:
-    """[crops, new, old]: each old line's share of each new one, under a triangle that widens as the crop shrinks."""
+    """Bilinear resampling weights along one axis, [crops, new, old], for crops from pixel `first` up to `end`.
+
+    The triangular filter widens when a crop is scaled down, which is how Pillow anti-aliases.
+    """
     old_centres, new_centres = (torch.arange(count, device=first.device) + 0.5 for count in (old, new))
     scale = (end - first) / new
     distances = (old_centres - first - scale * new_centres[:, None]).abs() / scale.clamp(min=1)

@@ -29,26 +29,38 @@ _SHARE_OF_BUDGET_FOR_PATCHES = 0.5
 
 
 class ImageFeatures:
+    """Encodes images with the frozen image tower, through a cache on disk.
+
+    A part is one of "features", "blocks" and "patches", shaped as in `Batch`, or "views", which are the features of
+    augmented views. `computed` counts the images that had to be encoded.
+
+    Args:
+        clip: the backbone.
+        cache: the cache's root folder.
+        workers: the threads that decode images.
+        seed: the run's seed, under which its views are stored.
+    """
+
     def __init__(self, clip: Backbone, cache: Path, workers: int = 1, seed: int = 0) -> None:
         self._clip, self._cache = clip, cache
         backbone = clip.identity + ("" if clip.precision == "fp32" else f"-{clip.precision}")
         self.stores = {part: RowStore(cache / part / backbone) for part in ("features", "blocks", "patches")}
-        # Views outnumber all else, and only runs with this seed need their keys in memory.
+        # Views are by far the most numerous rows. A folder for each seed spares a run from indexing other seeds'.
         self.stores["views"] = RowStore(cache / "views" / backbone / f"seed{seed}")
         self._feed = self.trainers_feed = PixelFeed(clip, workers)
         self.computed = 0
         self._bytes_of_patches = math.inf
 
     def with_pixels_by(self, preprocess: Callable[[Image.Image], Tensor]) -> "ImageFeatures":
-        """For a trainer with a model of its own, which takes its pixels in its own way. Features stay as they are."""
+        """A copy whose batches make `pixels` with `preprocess`, for a trainer with its own model. Features stay."""
         other = copy(self)
         other.trainers_feed = PixelFeed(self._clip, self._feed.workers, preprocess)
         return other
 
     def __call__(self, images: Sequence[Encodable], part: str = "features") -> Tensor:
-        """Unit features, or the part named, on the backbone's device."""
+        """One part of these images, [N, ...], on the backbone's device. What the cache lacks is encoded."""
         if part not in self.stores:
-            return as_read(part, torch.cat([one[part] for one in self._encode(images, [part])]))
+            return as_read(part, torch.cat([encoded[part] for encoded in self._encode(images, [part])]))
         return as_read(part, self._stored(images, part))
 
     def _stored(self, images: Sequence[Encodable], part: str) -> Tensor:
@@ -56,11 +68,17 @@ class ImageFeatures:
         rows: dict[str, Tensor] = {}
         while wanted := [image for image, key in zip(images, keys, strict=True) if key not in rows]:
             self.prepare(wanted, [part])
-            rows |= self.stores[part].get(image.key for image in wanted)  # falls short only after damage
+            rows |= self.stores[part].get(image.key for image in wanted)  # rows are missing only if a file was damaged
         return torch.stack([rows[key] for key in keys]).to(self._clip.device)
 
     def batch(self, images: Sequence[Encodable], needs: Collection[str] = (), cached: bool = True) -> Batch:
-        """It holds on to the features that it has read. Random augmentations are not `cached`: none comes twice."""
+        """A `Batch` of these images, which keeps each part in memory once read, except pixels and large patch tokens.
+
+        Args:
+            images: pictures or views.
+            needs: further parts to compute in the same pass of the tower, when not `cached`.
+            cached: False to bypass the cache, for random augmentations that never recur.
+        """
         held: dict[str, Tensor] = {}
 
         def fetch(part: str, rows: Tensor) -> Tensor:
@@ -78,13 +96,18 @@ class ImageFeatures:
                 held[part] = self(images, part)
             elif part not in held:
                 passes = list(self._encode(images, (part, *needs)))
-                held.update({name: as_read(name, torch.cat([one[name] for one in passes])) for name in passes[0]})
+                held.update(
+                    {name: as_read(name, torch.cat([encoded[name] for encoded in passes])) for name in passes[0]}
+                )
             return held[part][rows]
 
         return Batch(fetch, torch.arange(len(images), device=self._clip.device))
 
     def budget_patches(self, images: Sequence[Encodable], allowed_gb: float = -1) -> None:
-        """Say what caching these images' patch tokens takes. If that is too much, they bypass the cache."""
+        """Log the disk space that these images' patch tokens need, and stop caching them if that is too much.
+
+        The limits are the free space and `allowed_gb`, unless that is negative.
+        """
         if not images:
             return
         self._bytes_of_patches = len({image.key for image in images}) * self._clip.image.patch_bytes
@@ -107,6 +130,7 @@ class ImageFeatures:
         )
 
     def keep_no_patches(self) -> None:
+        """Stop caching patch tokens. They are then encoded whenever they are read."""
         del self.stores["patches"]
 
     def prepare(self, images: Sequence[Encodable], parts: Collection[str] = ("features",)) -> None:
@@ -121,20 +145,20 @@ class ImageFeatures:
         with progress("Encoding images", "image", total=len(keys), delay=1) as bar:
             for first in range(0, len(keys), _SHARD_ROWS):
                 planned = keys[first : first + _SHARD_ROWS]
-                # A run beside this one may have got there first.
+                # Another run that shares the cache may have encoded some of them by now.
                 missing = {key for store in stores for key in store.missing(planned)}
                 shard = [key for key in planned if key in missing]
                 passes = self._clip.budget.retrying(partial(self._passes, [by_key[key] for key in shard], parts, bar))
                 for part in passes[0] if passes else ():
-                    rows = torch.cat([one[part] for one in passes]).cpu()
+                    rows = torch.cat([encoded[part] for encoded in passes]).cpu()
                     self.stores["views" if "views" in parts else part].put(shard, rows)
                 bar.update(first + len(planned) - bar.n)
 
     def _passes(self, images: Sequence[Encodable], parts: Collection[str], bar: "tqdm[Any]") -> list[dict[str, Tensor]]:
         passes = []
-        for one in self._encode(images, parts):
-            passes.append(one)
-            bar.update(len(one["features"]))
+        for encoded in self._encode(images, parts):
+            passes.append(encoded)
+            bar.update(len(encoded["features"]))
         return passes
 
     def _encode(self, images: Sequence[Encodable], parts: Collection[str]) -> Iterator[dict[str, Tensor]]:
@@ -144,4 +168,5 @@ class ImageFeatures:
 
 
 def as_read(part: str, rows: Tensor) -> Tensor:
+    """Rows of a part as trainers read them: in fp32 and of unit length, except block means, which stay as stored."""
     return rows if part == "blocks" else F.normalize(rows.float(), dim=-1)

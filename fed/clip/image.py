@@ -19,40 +19,53 @@ from fed.utils.errors import UserError
 from fed.utils.tensor_files import Tensors
 
 _RESNET_STAGES = 4  # without the stem
-_CPU_IMAGES, _GPU_IMAGES = 16, 256  # in one pass; on a CPU, more fall out of its caches and run slower
+_CPU_IMAGES, _GPU_IMAGES = 16, 256  # in one pass; larger batches overflow a CPU's caches and run slower
 _BYTES_OF_A_TOKEN = 64  # in one block, for each unit of width
-_BYTES_OF_A_PIXEL = 400  # in a tower that is no ViT
+_BYTES_OF_A_PIXEL = 400  # in a tower other than a ViT
 
 
 class ImageEncoder:
+    """Runs CLIP's image tower. `size` is the height and width of its input.
+
+    Args:
+        model: the frozen open_clip model.
+        dtype: the precision of the tower's matrix products.
+        budget: limits the images in one pass.
+    """
+
     def __init__(self, model: Any, dtype: torch.dtype, budget: MemoryBudget) -> None:
         self._model, self.tower, self.budget = model, model.visual, budget
         self._device = model.logit_scale.device
         self._run = partial(run_tower, dtype, self._device)
         size = self.tower.preprocess_cfg["size"]
         self.size: tuple[int, int] = (size, size) if isinstance(size, int) else tuple(size)
-        is_clips_own = _reads_its_class_token(self.tower)  # any other tower runs as open_clip has it
+        is_clips_own = _reads_its_class_token(self.tower)  # any other tower uses open_clip's forward pass
         self.blocks = [Block(block, dtype) for block in self.tower.transformer.resblocks] if is_clips_own else []
 
     @cached_property
     def block_widths(self) -> tuple[int, ...]:
-        """Of each block of a transformer, or each stage of a convolutional tower."""
+        """The output width of each block of a transformer, or of each stage of a convolutional tower."""
         if self.blocks:
             return (self.tower.transformer.width,) * len(self.blocks)
         return tuple(block.shape[1] for block in self._with_blocks(self._blank())[1])
 
     @cached_property
     def patch_shape(self) -> torch.Size:
+        """[P, E], the shape of one image's patch tokens."""
         return self.encode_frozen(self._blank(), ["patches"])["patches"].shape[1:]
 
     @property
     def patch_bytes(self) -> int:
+        """The size of one image's patch tokens in the cache."""
         return self.patch_shape.numel() * torch.half.itemsize
 
     def encode(self, pixels: Tensor, prompts: Tensor | None = None) -> Tensor:
-        """Unit features, [N, E]. Gradients flow to the visual `prompts`, [J, M, width].
+        """Image features of unit length, [N, E].
 
-        The first M tokens follow the patches, and those of each later row replace them before the next block.
+        Args:
+            pixels: preprocessed images, [N, 3, H, W].
+            prompts: visual prompts, [J, M, width], to which gradients flow. Row 0 is appended to the patch tokens,
+                and row j replaces those M tokens before block j.
         """
         if prompts is not None:
             if not isinstance(self.tower, VisionTransformer):
@@ -62,7 +75,7 @@ class ImageEncoder:
         return F.normalize(self._run(self._quickly if self.blocks else self._plainly, pixels, prompts), dim=-1)
 
     def images_at_once(self, with_gradient: bool = False) -> int:
-        """How many images to put in a pass."""
+        """How many images fit in one pass. Fewer do if activations are kept for a backward pass."""
         each = _BYTES_OF_A_PIXEL * math.prod(self.size)
         if isinstance(self.tower, VisionTransformer):
             each = _BYTES_OF_A_TOKEN * self.tower.positional_embedding.numel()
@@ -71,7 +84,12 @@ class ImageEncoder:
 
     @torch.no_grad()
     def encode_frozen(self, pixels: Tensor, parts: Collection[str] = ()) -> Tensors:
-        """The features and these other parts, as the cache holds them, from one pass."""
+        """Encode `pixels`, [N, 3, H, W], in one pass with no gradient, into the forms that the cache stores.
+
+        Returns:
+            "features", [N, E], not normalised. Also, if `parts` names them, "blocks", [N, sum(block_widths)], and
+            "patches", [N, P, E], of unit length in fp16.
+        """
         others = {part: torch.empty(0) for part in ("blocks", "patches") if part in parts}
         found = {"features": self._run(partial(self._quickly if self.blocks else self._plainly, parts=others), pixels)}
         if "blocks" in others:
@@ -81,7 +99,10 @@ class ImageEncoder:
         return found
 
     def _quickly(self, pixels: Tensor, prompts: Tensor | None = None, parts: Tensors | None = None) -> Tensor:
-        """The features. Any `parts` are filled in; without them, the last block computes the class token alone."""
+        """Features from our own blocks. Fills in the entries that `parts` has.
+
+        Without `parts`, the last block computes only the class token.
+        """
         tower, parts, means = self.tower, parts or {}, []
         x = tower.conv1(pixels).flatten(2).mT
         x = torch.cat([tower.class_embedding.expand(len(x), 1, -1), x], dim=1) + tower.positional_embedding
@@ -91,7 +112,8 @@ class ImageEncoder:
             is_last = number == len(self.blocks) - 1
             keep = _class_token if is_last and not parts else None
             x = block(x if number else tower.ln_pre(x), partial(_attend, block.head_width), keep)
-            means += [x[:, 1:].mean(1)] if "blocks" in parts else []
+            if "blocks" in parts:
+                means.append(x[:, 1:].mean(1))
         if "blocks" in parts:
             parts["blocks"] = torch.cat(means, dim=1)
         if "patches" in parts:
@@ -99,7 +121,7 @@ class ImageEncoder:
         return tower.ln_post(x[:, 0]) @ tower.proj
 
     def _plainly(self, pixels: Tensor, prompts: Tensor | None = None, parts: Tensors | None = None) -> Tensor:
-        """The same through open_clip's own pass."""
+        """The same result as `_quickly`, from open_clip's own forward pass with hooks."""
         tower, found = self.tower, parts or {}
 
         def keep_patches(_module: object, _inputs: object, tokens: Tensor) -> None:
@@ -115,7 +137,7 @@ class ImageEncoder:
                 hooks.enter_context(tower.ln_pre.register_forward_pre_hook(partial(append, prompts[0], 0)))
                 for block, prompt in zip(transformer.resblocks[1 : len(prompts)], prompts[1:], strict=True):
                     hooks.enter_context(block.register_forward_pre_hook(partial(append, prompt, length)))
-                # A tower that pools its patches must not take the prompts for some.
+                # Remove the prompts again, or a tower that averages its patches would include them.
                 hooks.enter_context(transformer.register_forward_hook(lambda _, __, tokens: tokens[:, :-length]))
             if "patches" in found:
                 hooks.enter_context(self._last_with_patches().register_forward_hook(keep_patches))
@@ -126,6 +148,7 @@ class ImageEncoder:
             return features
 
     def _last_with_patches(self) -> nn.Module:
+        """The last module whose output still has a token for each patch."""
         if isinstance(self.tower, ModifiedResNet):
             return self.tower.attnpool.c_proj
         if isinstance(self.tower, VisionTransformer) and self.tower.attn_pool is None:
@@ -161,4 +184,5 @@ def _attend(head_width: int, *projected: Tensor) -> Tensor:
 
 
 def _with_prompt(prompt: Tensor, replaced: int, tokens: Tensor) -> Tensor:
+    """Drop the last `replaced` of the tokens, [N, T, width], and append the prompt, [M, width]."""
     return torch.cat([tokens[:, : tokens.shape[1] - replaced], prompt.expand(len(tokens), -1, -1)], dim=1)

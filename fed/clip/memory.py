@@ -1,4 +1,4 @@
-"""How much work goes into one pass."""
+"""Decides how much work goes into one pass of a tower, and retries with less when the GPU runs out of memory."""
 
 import logging
 from collections.abc import Callable
@@ -18,7 +18,14 @@ _MOST_HALVINGS = 10
 
 
 class MemoryBudget:
-    """The memory for one pass, weights aside. It never depends on what is free, so a run rounds alike each time."""
+    """The memory that one pass may take, not counting weights.
+
+    It does not depend on how much memory is free, so a repeated run uses the same chunks and rounds the same way.
+
+    Args:
+        device: where the passes run.
+        gigabytes: the budget; 0 means half of a GPU's memory, or 2 GB on a CPU.
+    """
 
     def __init__(self, device: torch.device, gigabytes: float = 0) -> None:
         self._bytes = 1e9 * (gigabytes or _CPU_GIGABYTES)
@@ -28,18 +35,20 @@ class MemoryBudget:
 
     @property
     def bytes(self) -> float:
+        """The present budget, which halves each time the device runs out of memory."""
         return self._bytes / 2**self._halvings
 
     def count(self, bytes_each: float, at_most: int) -> int:
-        """How many things of this size to take at once."""
+        """How many items of `bytes_each` to take in one pass, from 1 to `at_most`."""
         return self.shrunk(min(at_most, int(self._bytes / max(bytes_each, 1))))
 
     def shrunk(self, count: int) -> int:
+        """`count`, halved as often as the budget has been, and at least 1."""
         return max(1, count >> self._halvings)
 
     def retrying(self, work: Callable[[], Result]) -> Result:
         """Whenever the device runs out of memory, halve the budget and start `work` again."""
-        if self._is_watching:  # the outer work may be what holds the memory
+        if self._is_watching:  # let the outermost call retry, since its work may be what holds the memory
             return work()
         self._is_watching = True
         try:
@@ -48,7 +57,7 @@ class MemoryBudget:
                     return work()
                 except torch.OutOfMemoryError as error:
                     self._halve(error)
-                torch.cuda.empty_cache()  # only here is the failed attempt's traceback gone, and its tensors with it
+                torch.cuda.empty_cache()  # outside `except`, whose traceback keeps the failed attempt's tensors alive
         finally:
             self._is_watching = False
 

@@ -1,4 +1,7 @@
-"""Feeds the image tower. An image is decoded once for all its views, and a batch is made while the last is encoded."""
+"""Decodes and preprocesses images for the image tower.
+
+An image is decoded once for all its views, and the next batch is prepared while the current one is encoded.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,30 +20,37 @@ from fed.data.views import Augmentation, View
 
 Encodable = Picture | View
 
-_DECODED_KEPT = 2  # an image's views are asked for together
-_MOST_PIXELS_TO_CROP = 4_000_000  # on the device, where all the crops of a larger image would take gigabytes
+_DECODED_KEPT = 2  # few are needed, since an image's views are consecutive
+_MOST_PIXELS_TO_CROP = 4_000_000  # on the device; the crops of a larger image would take gigabytes there
 _WORKER_IDLE_SECONDS = 300
 
 
 class PixelFeed:
-    """`preprocess` stands in for the backbone's own."""
+    """Turns pictures and views into tensors of preprocessed pixels on the backbone's device.
+
+    Args:
+        clip: the backbone.
+        workers: the threads, or processes, that decode images.
+        preprocess: replaces the backbone's preprocessing, if given.
+    """
 
     def __init__(self, clip: Backbone, workers: int, preprocess: Callable[[Image.Image], Tensor] | None = None) -> None:
         self._clip, self.workers, self.preprocess = clip, max(workers, 1), preprocess or clip.preprocess
-        # Only an accelerator can be starved. On a CPU, the tower and the images want the same cores.
+        # Faster feeding helps only an accelerator. On a CPU, decoding and the tower compete for the same cores.
         self._has_accelerator = clip.device.type != "cpu"
 
     def whole(self, images: Sequence[Encodable]) -> Tensor:
+        """All the images as one tensor, [N, 3, H, W]."""
         (pixels,) = self.batches(images, len(images))
         return pixels
 
     def batches(self, images: Sequence[Encodable], size: int) -> Iterator[Tensor]:
-        """Each is [size, 3, H, W] at most, on the device."""
+        """The images in order, in tensors of [size, 3, H, W]. The last may be smaller."""
         with ThreadPoolExecutor(self.workers) as threads:
 
             @lru_cache(maxsize=_DECODED_KEPT)
             def decoded(picture: Picture) -> Future[Image.Image]:
-                if picture.corruption and self._has_accelerator:  # corruptions hold the interpreter's lock
+                if picture.corruption and self._has_accelerator:  # corruptions hold the GIL, so use processes
                     processes = loky.get_reusable_executor(self.workers, timeout=_WORKER_IDLE_SECONDS)
                     return processes.submit(picture.render)
                 return threads.submit(picture.render)

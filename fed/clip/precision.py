@@ -1,4 +1,4 @@
-"""The precision of the towers' matrix products. All that is learned, and all that leaves a tower, is fp32."""
+"""The precision of the towers' matrix products. Learned tensors and the towers' outputs are always fp32."""
 
 from collections.abc import Callable
 
@@ -7,20 +7,21 @@ from torch import Tensor
 
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
-_LARGEST_GRADIENT = 16.0  # on its way into a tower: far from both ends of fp16's range
+_LARGEST_GRADIENT = 16.0  # after scaling, as it enters a tower; far from both ends of fp16's range
 
 
 def slow_precision(precision: str, device: torch.device) -> list[str]:
+    """A list with one warning if this is half precision on a CPU that has no instructions for it, else empty."""
     if precision == "fp32" or device.type != "cpu":
         return []
-    offered: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # which older versions of torch lack
+    offered: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()  # older versions of torch lack it
     if any(has for instructions, has in offered.items() if instructions.endswith(precision)):
         return []
     return [f"MODEL.PRECISION is {precision}: on a CPU with no instructions for it, that is far slower than fp32."]
 
 
 def run_tower(dtype: torch.dtype, device: torch.device, tower: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
-    """`tower(*inputs)`, where the inputs are all that may need a gradient."""
+    """Call `tower(*inputs)` in `dtype`, and return fp32. `inputs` must include every tensor that needs a gradient."""
     if dtype == torch.float32:
         return tower(*inputs)
     scale: Tensor

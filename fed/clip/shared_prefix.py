@@ -1,8 +1,9 @@
-"""The fast text path.
+"""The fast path of the text encoder, which computes a shared prefix once.
 
 In a causal tower, prompts that begin alike have the same activations for as long as they agree, and padding affects
-nothing. So the prompts form a tree, and every layer but attention runs once over its nodes. For attention, whole
-classes are gathered into short rows with the nodes that they see, which keeps the cost linear in the number of classes.
+nothing. So the prompts form a prefix tree with one token in each node, and every layer except attention runs once
+over the nodes. For attention, a few classes at a time are gathered into a short row with the nodes that they attend
+to, which keeps the cost linear in the number of classes.
 """
 
 from collections.abc import Iterable, Sequence
@@ -27,28 +28,30 @@ Sentence = Sequence[int]  # token ids up to the end of the text, where ~n stands
 
 @dataclass(frozen=True)
 class _Rows:
-    """Who attends to whom."""
+    """The R attention rows, each with Q queries and K keys, padded to equal lengths."""
 
-    queries: Tensor  # [R, Q], indices into the nodes that ask
+    queries: Tensor  # [R, Q], indices into the nodes that have a query
     keys: Tensor  # [R, K], indices into all nodes
-    visible: Tensor  # [R, 1, Q, K]
-    results: Tensor  # the places among the R·Q outputs that are not filler
+    visible: Tensor  # [R, 1, Q, K], the attention mask
+    results: Tensor  # the places among the R·Q outputs that are not padding
 
 
 @dataclass(frozen=True)
 class Packing:
+    """The prefix tree of some prompts, as index tensors. It does not depend on the context's values."""
+
     words: Tensor  # each node's token id
-    positions: Tensor  # of each node within its prompts
+    positions: Tensor  # each node's position in its sentence
     slots: Tensor  # the nodes that hold a context token
-    sources: Tensor  # and the context's row for each
+    sources: Tensor  # the context's row for each of those slots
     ends: Tensor  # the nodes at which a text ends
-    classes: Tensor  # each class's place among those; two of one name share it
-    all_tokens: _Rows
-    ends_only: _Rows
+    classes: Tensor  # each class's index into `ends`; classes with the same name share one
+    all_tokens: _Rows  # attention for every block except the last
+    ends_only: _Rows  # attention for the last block, where only the end tokens need an output
 
 
 def shares_prefix(tower: Any) -> bool:
-    """Whether this is CLIP's own kind of tower: causal, of standard blocks, and read at its last token."""
+    """True if the tower can use this path: it is causal, has standard blocks, and is read at the end token."""
     return (
         type(tower) in (open_clip.CLIP, TextTransformer)
         and tower.attn_mask is not None
@@ -60,9 +63,12 @@ def shares_prefix(tower: Any) -> bool:
 
 
 def pack(class_lists: Sequence[Sequence[Sentence]], device: torch.device) -> Packing:
-    """No row holds classes of two lists, so a NaN in one client's context cannot reach another's."""
-    nodes: dict[tuple[int, int], int] = {}  # by parent and token
-    lineages: list[list[int]] = []  # of each node, from the root to itself
+    """Build the prefix tree of several class lists, each with one sentence for each class.
+
+    No attention row holds classes of two lists, so a NaN in one client's context cannot reach another client.
+    """
+    nodes: dict[tuple[int, int], int] = {}  # node numbers, by parent node and token
+    lineages: list[list[int]] = []  # each node's path from the root
     queries: list[list[int]] = []
     keys: list[set[int]] = []
     lasts = []
@@ -83,12 +89,24 @@ def pack(class_lists: Sequence[Sequence[Sentence]], device: torch.device) -> Pac
                     keys.append(set())
                 queries[-1] += new
                 keys[-1].update(path)
-    tokens, ancestors, is_end = torch.tensor([token for _, token in nodes]), _padded(lineages), set(lasts)
-    positions, slots, seen = (ancestors >= 0).sum(1) - 1, (tokens < 0).nonzero()[:, 0], _padded(map(sorted, keys))
-    parts = tokens.clamp(min=0), positions, slots, ~tokens[slots], *torch.tensor(lasts).unique(return_inverse=True)
-    asking = _padded(queries), _padded([node for node in row if node in is_end] for row in queries)
-    rows = [_rows(query, seen, ancestors, positions, device) for query in asking]
-    return Packing(*[part.to(device) for part in parts], *rows)  # type: ignore[arg-type]
+    tokens = torch.tensor([token for _, token in nodes])
+    ancestors = _padded(lineages)
+    positions = (ancestors >= 0).sum(1) - 1
+    slots = (tokens < 0).nonzero()[:, 0]
+    ends, classes = torch.tensor(lasts).unique(return_inverse=True)
+    end_nodes = set(lasts)
+    end_queries = [[node for node in row if node in end_nodes] for row in queries]
+    padded_keys = _padded(map(sorted, keys))
+    return Packing(
+        words=tokens.clamp(min=0).to(device),
+        positions=positions.to(device),
+        slots=slots.to(device),
+        sources=(~tokens[slots]).to(device),
+        ends=ends.to(device),
+        classes=classes.to(device),
+        all_tokens=_rows(_padded(queries), padded_keys, ancestors, positions, device),
+        ends_only=_rows(_padded(end_queries), padded_keys, ancestors, positions, device),
+    )
 
 
 def _padded(rows: Iterable[list[int]]) -> Tensor:
@@ -98,7 +116,7 @@ def _padded(rows: Iterable[list[int]]) -> Tensor:
 def _rows(query: Tensor, key: Tensor, ancestors: Tensor, positions: Tensor, device: torch.device) -> _Rows:
     asking, asked = query[:, :, None], key[:, None, :]
     visible = (asked >= 0) & (ancestors[asking, positions[asked]] == asked)
-    visible |= asking < 0  # a filler query that saw nothing would give NaN
+    visible |= asking < 0  # a padding query that attends to nothing would give NaN
     is_query = query.flatten() >= 0
     # Queries are numbered among themselves, since only they are projected.
     numbered = (is_query.cumsum(0) - 1).clamp(min=0).view_as(query)
@@ -109,7 +127,15 @@ def _rows(query: Tensor, key: Tensor, ancestors: Tensor, positions: Tensor, devi
 def encode_packed(
     tower: Any, blocks: Sequence[Block], packing: Packing, contexts: Tensor, deep: Tensor | None = None
 ) -> Tensor:
-    """[B, M, D] → [B, C, E], not normalised. `deep` holds a context for each block after the first."""
+    """Class features, [B, C, E], not normalised.
+
+    Args:
+        tower: open_clip's text tower.
+        blocks: that tower's blocks.
+        packing: the prefix tree of the C classes.
+        contexts: [B, M, D], where M counts all the context rows that `packing` refers to.
+        deep: deep prompts, [J, M', D]. Row j replaces the first M' context tokens after block j.
+    """
     # Nodes come first, [N, B, D], so that gathering one copies a single run of memory.
     x = tower.token_embedding(packing.words)[:, None].expand(-1, len(contexts), -1)
     x = x.index_copy(0, packing.slots, contexts.transpose(0, 1).index_select(0, packing.sources).to(x.dtype))
@@ -132,7 +158,7 @@ def _attend(rows: _Rows, head_width: int, query: Tensor, key: Tensor, value: Ten
         gathered = nodes.index_select(0, index.flatten())
         return gathered.view(*index.shape, -1, head_width).transpose(1, 2)  # [R, B·H, tokens, d]
 
-    if query.is_cpu:  # where attention's backward pass takes three times as long in half precision
+    if query.is_cpu:  # on a CPU, attention's backward pass takes three times as long in half precision
         query, key, value = query.float(), key.float(), value.float()
     with torch.autocast("cpu", enabled=False):
         mixed = F.scaled_dot_product_attention(

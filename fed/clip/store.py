@@ -1,7 +1,7 @@
-"""Rows of numbers on disk, found by key.
+"""The feature cache's storage: rows of numbers on disk, found by key.
 
-A store is a folder of shards that are never changed once written, so runs can share it with no lock, on any
-file system. Each row carries a checksum, and a damaged one counts as missing.
+A store is a folder of shard files that never change once written, so runs can share it with no lock, on any
+file system. Each row carries a checksum, and a damaged row counts as missing.
 """
 
 import logging
@@ -21,12 +21,15 @@ log = logging.getLogger(__name__)
 
 
 class RowStore:
+    """Tensors of one shape, stored by key in `folder`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._indexed: set[Path] = set()
         self._places: dict[str, tuple[Path, int]] = {}
 
     def missing(self, keys: Iterable[str]) -> set[str]:
+        """The keys that have no stored row."""
         absent = {key for key in keys if key not in self._places}
         if absent:  # another run may have added them
             for shard in sorted(set(self._folder.glob("*.safetensors")) - self._indexed):
@@ -34,7 +37,7 @@ class RowStore:
         return {key for key in absent if key not in self._places}
 
     def get(self, keys: Iterable[str]) -> dict[str, Tensor]:
-        """The rows that are there and sound."""
+        """The rows by key. Missing and damaged rows are left out, and a damaged shard is deleted."""
         by_shard = defaultdict(list)
         for key in keys:
             if key in self._places:
@@ -50,8 +53,8 @@ class RowStore:
         return found
 
     def put(self, keys: Sequence[str], rows: Tensor) -> None:
-        """A row that is there already stays, so that every reader gets the same one."""
-        absent = self.missing(keys)  # a run beside this one may have written them meanwhile
+        """Store `rows`, [len(keys), ...]. An existing row is never replaced, so all readers get the same values."""
+        absent = self.missing(keys)  # another run may have written them meanwhile
         if new := {key: row for key, row in zip(keys, rows, strict=True) if key in absent}:
             shard = self._folder / f"{uuid4().hex}.safetensors"
             record = {"keys": list(new), "checksums": [_checksum(key, row) for key, row in new.items()]}
@@ -64,7 +67,7 @@ class RowStore:
 
     def _read(self, shard: Path) -> tuple[list[str], Tensor, list[int]]:
         try:
-            tensors, record = read_tensors(shard, verified=False)  # which would read every row
+            tensors, record = read_tensors(shard, verified=False)  # verifying the file would read every row
             return record["keys"], tensors["rows"], record["checksums"]
         except (UserError, KeyError):
             self._discard(shard)

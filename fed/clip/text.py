@@ -1,4 +1,7 @@
-"""The one text encoder: from a context and class texts to class features."""
+"""The text encoder that every method uses: from a context and class texts to class features.
+
+In shapes, M counts context tokens, C classes and B contexts. D is the tower's width, and E a feature's length.
+"""
 
 import math
 import re
@@ -27,21 +30,30 @@ _BYTES_KEPT = 64  # for the backward pass, by each block, for each token and uni
 
 @dataclass(frozen=True)
 class Prompt:
-    """A context, [M, D] or a batch [B, M, D], and for each class the frozen text that follows it."""
+    """Context vectors, and for each class the frozen text that follows them.
+
+    Args:
+        context: token embeddings, [M, D], or a batch of contexts, [B, M, D].
+        texts: one for each of the C classes, such as "dog.".
+        per_class: True if each class has its own context, which is then [C, M, D] or [B, C, M, D].
+        name_at: puts each text, except its full stop, after this many context tokens instead of after all.
+        deep: deep prompts, [J, M', D]. Row j replaces the first M' context tokens after block j.
+    """
 
     context: Tensor
     texts: tuple[str, ...]
     _: KW_ONLY
-    per_class: bool = False  # the context is then [C, M, D], or a batch of those
-    name_at: int | None = None  # moves each text, bar its full stop, to after this many context tokens
-    deep: Tensor | None = None  # [J, M', D]: row j replaces the context's first M' tokens after block j
+    per_class: bool = False
+    name_at: int | None = None
+    deep: Tensor | None = None
 
     def with_context(self, context: Tensor) -> "Prompt":
+        """A copy of this prompt with another context."""
         return replace(self, context=context)
 
 
 class _Layout(NamedTuple):
-    """A prompt without its tensors."""
+    """A prompt without its tensors, which is the key for cached tokens and packings."""
 
     texts: tuple[str, ...]
     length: int
@@ -54,6 +66,15 @@ class _Layout(NamedTuple):
 
 
 class TextEncoder:
+    """Runs CLIP's text tower on prompts. `width` is the tower's D, and `depth` its number of blocks.
+
+    Args:
+        model: the frozen open_clip model.
+        tokenizer: that model's tokenizer.
+        dtype: the precision of the tower's matrix products.
+        budget: limits the tokens in one pass.
+    """
+
     def __init__(
         self, model: Any, tokenizer: Any, dtype: torch.dtype = torch.float32, budget: MemoryBudget | None = None
     ) -> None:
@@ -77,48 +98,52 @@ class TextEncoder:
         self.depth = len(self.tower.transformer.resblocks)
 
     def embed(self, words: str) -> Tensor:
-        """The context, [M, D], that spells these words."""
+        """The token embeddings of these words, [M, D], without start and end tokens, for use as a context."""
         self._require_room(words, f"the phrase {words!r}", "shorten it")
         tokens = self.tokenizer([words])[0, self._start : self._position_after(words)]
         return self.tower.token_embedding(tokens.to(self._device))
 
     def from_template(self, template: str, classnames: Sequence[str]) -> Prompt:
-        """A hand-written prompt: the words before `{}` are its context, and the rest stays frozen."""
+        """The prompt for a template such as "a photo of a {}.". The words before `{}` become its context."""
+        # Split before the whole word that holds {}, so that a quote or bracket stays with the class name.
         words, rest = re.split(r"(?=\S*\{\})(?<!\S)", template, maxsplit=1)
         return Prompt(self.embed(words), tuple(rest.replace("{}", name) for name in classnames))
 
     def frozen(self, template: str, classnames: Sequence[str]) -> Tensor:
-        """A hand-written prompt's unit features, [C, E], computed once."""
+        """The class features of a hand-written template, [C, E], of unit length. They are computed once."""
         return self._frozen(template, tuple(classnames))
 
     def encode(self, prompt: Prompt) -> Tensor:
-        """Unit class features, [C, E] or [B, C, E]. Gradients flow to the context."""
+        """Class features of unit length, [C, E] or [B, C, E]. Gradients flow to the context and deep prompts."""
         if prompt.deep is not None and len(prompt.deep) >= self.depth:
             raise ValueError(f"a tower of {self.depth} blocks takes {self.depth - 1} deep prompts at most")
-        is_kept = torch.is_grad_enabled() and any(one is not None and one.requires_grad for one in _tensors(prompt))
-        needed = self._positions(prompt) * self._bytes_of_a_token / (1 if is_kept else self.depth)
+        is_learned = any(tensor is not None and tensor.requires_grad for tensor in _tensors(prompt))
+        needs_gradient = is_learned and torch.is_grad_enabled()
+        needed = self._positions(prompt) * self._bytes_of_a_token / (1 if needs_gradient else self.depth)
         if needed <= self.budget.bytes or len(prompt.texts) == 1:
             return self._encode_at_once(prompt)
-        # Too much for one pass: a few classes at a time, each computed again when its gradient is wanted.
+        # Too large for one pass, so encode a few classes at a time, with gradient checkpointing.
         size, parts = max(1, int(len(prompt.texts) * self.budget.bytes / needed)), []
         for first in range(0, len(prompt.texts), size):
             context = prompt.context[..., first : first + size, :, :] if prompt.per_class else prompt.context
             part = replace(prompt, context=context, texts=prompt.texts[first : first + size])
             encode = partial(self._encode_at_once, part)
-            parts.append(checkpoint(encode, use_reentrant=False) if is_kept else encode())
+            parts.append(checkpoint(encode, use_reentrant=False) if needs_gradient else encode())
         return torch.cat(parts, dim=-2)
 
     def encode_each(self, prompts: Sequence[Prompt]) -> list[Tensor]:
-        """`encode` of each, in one call of the tower. They may differ in their classes and their lengths."""
+        """`encode` for each prompt, in one call of the tower where possible. Classes and lengths may differ."""
         is_simple = self.shares_prefix and all(prompt.deep is None for prompt in prompts)
         if len(prompts) == 1 or not is_simple or len(set(map(_batch_shape, prompts))) > 1:
             return [self.encode(prompt) for prompt in prompts]
         return list(self._encode_packed(prompts).split([len(prompt.texts) for prompt in prompts], dim=-2))
 
     def word(self, token: int) -> str:
+        """The text of a token id."""
         return getattr(self.tokenizer, "tokenizer", self.tokenizer).decode([token]).strip()
 
     def start_token(self) -> Tensor:
+        """The embedding of the start token, [D]."""
         return self.tower.token_embedding.weight[self.tokenizer([""])[0, 0]]
 
     def _can_pack(self, prompt: Prompt) -> bool:
@@ -129,13 +154,15 @@ class TextEncoder:
         return _BYTES_KEPT * self.width * self.depth
 
     def _positions(self, prompt: Prompt) -> int:
+        """How many tokens the tower computes for this prompt."""
         layout = _Layout.of(prompt)
         each = self._packing(layout).words if self._can_pack(prompt) else self._padded(layout)[0]
         return each.numel() * math.prod(_batch_shape(prompt))
 
     def contexts_at_once(self, prompt: Prompt) -> int:
-        """How many like this one to put in a call."""
-        positions, most = max(1, self._positions(prompt)), _CPU_TOKENS if self._device.type == "cpu" else _GPU_TOKENS
+        """How many prompts of this size fit in one call of the tower."""
+        positions = max(1, self._positions(prompt))
+        most = _CPU_TOKENS if self._device.type == "cpu" else _GPU_TOKENS
         return self.budget.count(positions * self._bytes_of_a_token, most // positions)
 
     def _encode_at_once(self, prompt: Prompt) -> Tensor:
@@ -144,7 +171,7 @@ class TextEncoder:
         return self._run(lambda context, deep: self.encode_plainly(replace(prompt, context=context, deep=deep)), prompt)
 
     def _encode_packed(self, prompts: Sequence[Prompt]) -> Tensor:
-        """The classes of all, end to end."""
+        """The class features of all the prompts, concatenated, by the shared-prefix path."""
         batch, packing = _batch_shape(prompts[0]), self._packing(*map(_Layout.of, prompts))
         rows = [one.context.flatten(len(batch), -2) for one in prompts]
         contexts = torch.cat(rows, dim=-2) if batch else torch.cat(rows)[None]
@@ -156,7 +183,10 @@ class TextEncoder:
         return run_tower(self._dtype, self._device, tower, *_tensors(prompt))
 
     def encode_plainly(self, prompt: Prompt) -> Tensor:
-        """open_clip's own padded pass over each class, with the context written over the placeholders."""
+        """`encode` by open_clip's own padded pass, with the context written over placeholder tokens.
+
+        It is the reference for the shared-prefix path, and the fallback for towers and prompts that cannot use it.
+        """
         if prompt.context.ndim == 3 + prompt.per_class:
             return torch.stack([self.encode_plainly(prompt.with_context(one)) for one in prompt.context])
         tokens, order = self._padded(_Layout.of(prompt))
@@ -183,7 +213,7 @@ class TextEncoder:
         return self.encode(self.from_template(template, classnames))
 
     def _order(self, layout: _Layout) -> Tensor:
-        """For each class, the positions in the order that puts its name where the layout says."""
+        """For each class, the permutation of token positions that moves its name to `name_at`."""
         order = torch.arange(self.tokenizer.context_length).repeat(len(layout.texts), 1)
         if layout.name_at is not None:
             for positions, text in zip(order, layout.texts, strict=True):
@@ -193,6 +223,7 @@ class TextEncoder:
         return order
 
     def _tokenize(self, texts: tuple[str, ...], length: int) -> Tensor:
+        """Token ids, [C, context length], with `length` placeholder tokens before each text."""
         for text in texts:
             self._require_room(
                 _PLACEHOLDER * length + text,
@@ -211,8 +242,10 @@ class TextEncoder:
             tokens = self.tokens(layout.texts, layout.length).clone()
             contexts = len(layout.texts) if layout.per_class else 1
             rows = rows_used + torch.arange(contexts * layout.length).view(contexts, layout.length)
-            tokens[:, self._start : self._start + layout.length], rows_used = ~rows, rows_used + rows.numel()
-            ordered, lasts = tokens.take_along_dim(self._order(layout), dim=1).tolist(), tokens.argmax(1).tolist()
+            tokens[:, self._start : self._start + layout.length] = ~rows  # negative ids stand for context rows
+            rows_used += rows.numel()
+            ordered = tokens.take_along_dim(self._order(layout), dim=1).tolist()
+            lasts = tokens.argmax(1).tolist()  # the end token has the highest id
             class_lists.append([sentence[: last + 1] for sentence, last in zip(ordered, lasts, strict=True)])
         return pack(class_lists, self._device)
 
@@ -223,6 +256,7 @@ class TextEncoder:
             raise UserError(f"{what} does not fit the text tower's {limit} positions; {cure}")
 
     def _position_after(self, words: str) -> int:
+        """The position of the token that would follow these words."""
         one, other = self.tokenizer([f"{words} a", f"{words} b"], self.tokenizer.context_length + 1)
         return int((one != other).nonzero()[0])
 

@@ -47,7 +47,7 @@ class _Source:
 
 
 def load_model(name: str) -> tuple[Any, Any]:
-    """The model and its tokenizer. Never random weights: if the named ones cannot be had, this raises."""
+    """The open_clip model and its tokenizer. Raises a UserError if the weights cannot be loaded."""
     try:
         with quiet_libraries():
             source = _locate(name)
@@ -70,13 +70,13 @@ def load_model(name: str) -> tuple[Any, Any]:
 
 
 def from_anywhere(name: str) -> str:
-    """The same backbone, whatever the working folder."""
+    """The backbone's name with any path made absolute, so that it works from any folder."""
     path = Path(name).expanduser()
     return str(path.absolute()) if path.exists() else name
 
 
 def openai_model(name: str) -> str:
-    """The architecture, where the name is sure to give OpenAI's own weights; otherwise nothing."""
+    """The architecture, such as "ViT-B-16", if the name is sure to give OpenAI's weights, else ""."""
     if (path := Path(name).expanduser()).is_file():
         return OPENAI_FILES.get(_sha256(path), "")
     return _openai_architecture(re.sub(r"(-quickgelu)?[:/]openai$", "", name)) or ""
@@ -100,7 +100,7 @@ def _locate(name: str) -> _Source:
     if architecture not in open_clip.list_models():
         if path.suffix or len(path.parts) > 2 or name.startswith((".", "/", "~", "local-dir:")):
             raise UserError(f"backbone {str(path)!r} does not exist; {_HOW_TO_SUPPLY}")
-        known = [*(re.sub(r"(?<=-[BL])-", "/", known) for known in OPENAI_FILES.values())]
+        known = [re.sub(r"(?<=-[BL])-", "/", model) for model in OPENAI_FILES.values()]  # as in ViT-B/16
         known += [":".join(pair) for pair in open_clip.list_pretrained()]
         raise unknown("backbone", name, known, f"use ViT-B/16, ARCHITECTURE:TAG or hf-hub:…, or {_HOW_TO_SUPPLY}")
     tag = "".join(rest)
@@ -142,7 +142,7 @@ def _from_file(path: Path, architecture: str | None = None) -> _Source:
 
 
 def _is_named_openai(path: Path) -> bool:
-    """By its own name, or that of the repository if it is a snapshot in a hub's cache."""
+    """True if OpenAI is in the path's name, or in the repository's name for a snapshot in a hub's cache."""
     path = path.resolve() if path.is_dir() else path
     return bool(_OPENAI_IN_NAME.search((path.parents[1] if path.parent.name == "snapshots" else path).name))
 
@@ -158,7 +158,7 @@ def _read_plain_tensors(path: Path) -> Tensors:
 
 
 def _architecture_of(weights: Tensors, path: Path) -> str:
-    """Only OpenAI's architectures are tried: among the rest, equal shapes can hide different heads."""
+    """Find the architecture by tensor shapes. Only OpenAI's are tried: others may differ in head count alone."""
     shapes = {key: tensor.shape for key, tensor in weights.items()}
     for architecture in OPENAI_FILES.values():
         with torch.device("meta"):
@@ -185,7 +185,10 @@ def _sha256(path: Path) -> str:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """open_clip warns of random weights that we replace at once, and logs each failure that it also raises."""
+    """Silence open_clip and the hub.
+
+    open_clip warns of random weights that we replace at once, and logs each failure that it also raises.
+    """
     loggers = [logging.getLogger(name) for name in ("open_clip", "huggingface_hub")]
     levels = [logger.level for logger in loggers]
     with warnings.catch_warnings(action="ignore"):
