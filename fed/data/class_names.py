@@ -1,4 +1,4 @@
-"""From the labels that a user wrote to the words that CLIP reads."""
+"""Turns the labels that a user wrote into class numbers and the names that CLIP reads."""
 
 import logging
 import re
@@ -11,24 +11,35 @@ log = logging.getLogger(__name__)
 
 
 def spelling_aside(name: str) -> str:
+    """A key that is equal for names that differ only in case, spaces, underscores or Unicode form."""
     return re.sub(r"[\s_]", "", composed(name.casefold()))
 
 
 def name_classes(uses: Counter[str], table: Mapping[str, str]) -> tuple[dict[str, int], list[str]]:
-    """Each label's number, and the words for each number. A class takes its most used spelling, and sorts by that."""
-    loosely = {spelling_aside(label): words for label, words in table.items()}
-    words = {label: table.get(label) or loosely.get(spelling_aside(label)) or label for label in uses}
-    alike = defaultdict(list)
+    """Number the classes, merging labels that are spellings of one name, and warn of likely mistakes.
+
+    A class takes its most used spelling, and the classes are sorted by that spelling.
+
+    Args:
+        uses: how often each label is used.
+        table: the user's class name for each label, from DATASET.CLASS_NAMES. May be empty.
+
+    Returns:
+        Each label's class number, and the class names in order of number.
+    """
+    loose_table = {spelling_aside(label): words for label, words in table.items()}
+    words = {label: table.get(label) or loose_table.get(spelling_aside(label)) or label for label in uses}
+    spellings = defaultdict(list)
     for label in sorted(uses, key=lambda label: (-uses[label], label)):
-        alike[spelling_aside(words[label])].append(label)
-    classes = sorted(alike.values())
+        spellings[spelling_aside(words[label])].append(label)
+    classes = sorted(spellings.values())
     for usual, *others in classes:
         if any(spelling_aside(other) != spelling_aside(usual) for other in others):
             log.warning(f"DATASET.CLASS_NAMES makes one class, {words[usual]!r}, of {a_few([usual, *others])}.")
         elif others:
             log.warning(f"The class {usual!r} is also spelt {', '.join(map(repr, others))}; they are taken as one.")
     names = [words[usual] for usual, *_ in classes]
-    if table and (absent := sorted(label for label in uses if spelling_aside(label) not in loosely)):
+    if table and (absent := sorted(label for label in uses if spelling_aside(label) not in loose_table)):
         log.warning(f"DATASET.CLASS_NAMES lacks {a_few(absent)}; CLIP reads those as they are.")
     found = set(map(spelling_aside, uses))
     if unused := [label for label in table if spelling_aside(label) not in found]:

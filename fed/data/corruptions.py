@@ -1,6 +1,6 @@
 """The 15 common corruptions of Hendrycks and Dietterich (ICLR 2019), at five severities.
 
-Parameter set 32 is CIFAR-10-C's and 224 is ImageNet-C's. Frost is synthetic: see `_weather.frost`.
+Parameter set 32 is CIFAR-10-C's and 224 is ImageNet-C's. Frost is synthetic: see `weather.frost`.
 """
 
 import io
@@ -129,7 +129,12 @@ CORRUPTIONS: tuple[str, ...] = tuple(_BY_NAME)
 def corrupt(image: Image.Image, name: str, severity: int, parameter_set: int, rng: np.random.Generator) -> Image.Image:
     """A corrupted RGB copy of `image`, which depends on nothing but the arguments.
 
-    Parameter set 32 keeps the image's size. Set 224 resizes its short side to 256 and crops the central 224.
+    Args:
+        image: in any mode.
+        name: one of `CORRUPTIONS`.
+        severity: from 1 to 5.
+        parameter_set: 32 keeps the image's size; 224 resizes its short side to 256 and crops the central 224.
+        rng: the source of all randomness.
     """
     if name not in _BY_NAME:
         raise unknown("corruption", name, CORRUPTIONS)

@@ -1,4 +1,4 @@
-"""Datasets, in Dassl's vocabulary."""
+"""The base classes of datasets and their items, with the attribute names that Dassl uses."""
 
 import os
 from collections.abc import Sequence
@@ -15,30 +15,45 @@ from fed.utils.files import cache_root
 
 @dataclass(frozen=True)
 class Datum:
-    """One labelled image: a file, or `pixels` (height × width × 3, uint8) with `impath` as its name."""
+    """One labelled image, held in a file or in memory.
+
+    Args:
+        impath: the image's file, or just a name for it if `pixels` is given.
+        label: its class number, from 0.
+        domain: the number of the site or domain that it comes from.
+        classname: the name of its class, as CLIP should read it.
+        pixels: the image itself, uint8 [H, W, 3].
+        identity: the file's content hash, if the file has been read and checked already.
+    """
 
     impath: str = ""
     label: int = 0
     domain: int = 0
     classname: str = ""
     pixels: np.ndarray | None = field(default=None, compare=False, repr=False, kw_only=True)
-    identity: str = field(default="", compare=False, repr=False, kw_only=True)  # if the file has been read already
+    identity: str = field(default="", compare=False, repr=False, kw_only=True)
 
 
 class DatasetBase(HasOptions):
-    """A subclass takes the config, and passes its three lists of `Datum` to this constructor."""
+    """A dataset. A subclass takes the config, and passes its lists of `Datum` to this constructor.
+
+    Args:
+        train_x: the training images.
+        val: the validation images, if any.
+        test: the test images.
+    """
 
     title = ""  # in tables and folder names; the registered name unless set
     template = "a photo of a {}."
-    default_backbone = "ViT-B/16"  # for when the user names none
-    preset: ClassVar[dict[str, Any]] = {}  # config values that suit this dataset; the user's own win
-    note = ""  # printed under the table
-    official_split = True  # False where the loader had to make one up
+    default_backbone = "ViT-B/16"  # used when the user names no backbone
+    preset: ClassVar[dict[str, Any]] = {}  # config values that suit this dataset; the user's values override them
+    note = ""  # printed under the table of results
+    official_split = True  # False where the loader had to make its own split
     config_section = "DATASET"
-    site_names: Sequence[str] = ()  # the names of its images' domain numbers
-    replaces_dassl = False  # whether Dassl's dataset of this name is no use to us
-    is_test_only = False  # its test images stand in for train_x, and neither shots nor classes are cut
-    draws_val_shots = True  # whether the few-shot draw thins val too
+    site_names: Sequence[str] = ()  # the site's name for each value of `Datum.domain`
+    replaces_dassl = False  # True to use this loader even where Dassl has a dataset of the same name
+    is_test_only = False  # True if train_x only repeats the test images; NUM_SHOTS and SUBSAMPLE_CLASSES then skip it
+    draws_val_shots = True  # whether the few-shot draw also reduces val
 
     def __init__(
         self,
@@ -50,27 +65,28 @@ class DatasetBase(HasOptions):
         self.train_x, self.val, self.test = list(train_x or ()), list(val or ()), list(test or ())
 
     def shifted_sets(self) -> dict[str, list[Datum]]:
-        """Other collections of its classes, with its labels, by the name of the BRFL stream that each makes."""
+        """Naturally shifted test sets with this dataset's labels, by the name of the BRFL stream that each makes."""
         return {}
 
     def stored_shots(self, shots: int, seed: int) -> tuple[list[Datum], list[Datum]] | None:
-        """Train and val as an earlier program drew them, if it left a record."""
+        """The few-shot train and val lists that another program saved for these shots and seed, if there are any."""
         return None
 
 
 class StoredDataset(DatasetBase):
-    """A dataset with a place of its own in the data folder, which `fedprompt data` lists and fills."""
+    """A dataset with its own folder under the data root, which `fedprompt data` lists and downloads."""
 
     @classmethod
     def status(cls, root: Path) -> tuple[str, str]:
-        """Ready, incomplete or absent, and the detail."""
+        """Its state under the data root ("ready", "incomplete" or "absent"), and a line of detail."""
         raise NotImplementedError
 
     @classmethod
     def download_to(cls, root: Path) -> str:
-        """Fetch what is missing. Returns instructions instead where only the user can."""
+        """Download what the data root lacks. Returns instructions if the user must fetch it by hand, else ""."""
         raise NotImplementedError
 
 
 def data_root(cfg: CfgNode) -> Path:
+    """The data folder: DATASET.ROOT, or else $DATA, or else `data` in the cache folder."""
     return Path(cfg.DATASET.ROOT or os.environ.get("DATA") or cache_root() / "data").expanduser()

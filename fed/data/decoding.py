@@ -1,4 +1,4 @@
-"""From an image file's bytes to the colours that a viewer shows."""
+"""Decodes an image file's bytes to the colours that an image viewer would show."""
 
 import struct
 from contextlib import suppress
@@ -14,45 +14,46 @@ with suppress(ImportError):  # the heic extra
 
     register_heif_opener()
 
-# Pillow's usual guard refuses a phone's 200 megapixels, so ours stands in for it. One that a program has set stays.
+# Pillow's default limit refuses a phone's 200 megapixels, so we raise it, unless the host program has set its own.
 if Image.MAX_IMAGE_PIXELS == 2**30 // 4 // 3:
     Image.MAX_IMAGE_PIXELS = MOST_PIXELS
 
-# Pillow's plug-ins share no base class for a damaged file.
+# Pillow's plug-ins raise errors with no common base class on a damaged file.
 FAILURES = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error, Image.DecompressionBombError)
 
 _SIGNATURES = {"JPEG": b"\xff\xd8\xff", "PNG": b"\x89PNG\r\n\x1a\n"}
 
 
 def check(content: bytes) -> None:
-    """Raises one of `FAILURES` if `decode` would."""
+    """Raise one of `FAILURES` if `decode` would fail on these bytes. Faster than decoding."""
     image = _opened(content)
     if image.format in ("JPEG", "MPO"):
-        image.draft(None, (1, 1))  # which decodes far faster, and shows damage all the same
+        image.draft(None, (1, 1))  # decoding at the smallest scale is far faster, and still finds damage
     image.load()
     if image.mode != "RGB" or image.has_transparency_data:  # otherwise no later step of `decode` can fail
         _as_shown(image)
 
 
 def decode(content: bytes) -> Image.Image:
-    """Upright, in 8-bit RGB, on white."""
+    """The image turned upright, in 8-bit RGB, with any transparent parts on white."""
     return _as_shown(_opened(content))
 
 
 def _as_shown(image: Image.Image) -> Image.Image:
     image.load()
-    with suppress(*FAILURES):  # a viewer shows an image whose EXIF is damaged as it is stored
+    with suppress(*FAILURES):  # if the EXIF block is damaged, leave the image unrotated, as viewers do
         image.getexif()
-        image.info.pop("exif", None)  # or turning would write the block anew, and fail on any odd field in it
+        image.info.pop("exif", None)  # otherwise Pillow rewrites the block, which fails on any odd field
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
         image = _eight_bits(np.asarray(image))
-    if image.has_transparency_data:  # the colour beneath a clear pixel is arbitrary, and often black
+    if image.has_transparency_data:  # the colour beneath a transparent pixel is arbitrary, and often black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 def _opened(content: bytes) -> Image.Image:
+    """Read the header only, and refuse an image that is too large or too elongated."""
     # Pillow would otherwise try dozens of plug-ins in turn, which is slow beside decoding a small image.
     formats = [name for name, signature in _SIGNATURES.items() if content.startswith(signature)]
     try:
@@ -71,7 +72,7 @@ def _opened(content: bytes) -> Image.Image:
 
 
 def _eight_bits(values: np.ndarray) -> Image.Image:
-    """16 bits run to 65,535. Wider types do not say, so their largest value decides."""
+    """Scale grey values to 8 bits. For types wider than 16 bits, white is guessed from the largest value."""
     if values.itemsize == 2:
         return Image.fromarray((values >> 8).astype(np.uint8))
     values = np.nan_to_num(values, posinf=0)

@@ -1,4 +1,4 @@
-"""Finds the images in a folder as people keep it."""
+"""Finds the images in a user's folder, passing over hidden files and other clutter."""
 
 import logging
 import os
@@ -24,8 +24,8 @@ _SYSTEM_FOLDERS = (
 )
 _SIGNED_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "TIFF", "WEBP")  # known by their first bytes
 _FORMATS = (*_SIGNED_FORMATS, "PPM", "TGA")
-# Photographs that Pillow may lack a plug-in for. They count as images, so that they stop a run until that is settled.
-_OF_PLUG_INS = (".heic", ".heif", ".hif", ".avif", ".jxl")
+# Pillow may lack a plug-in for these. They still count as images, so a run stops instead of silently omitting them.
+_PLUG_IN_SUFFIXES = (".heic", ".heif", ".hif", ".avif", ".jxl")
 # Camera raw files, drawings, scans and Windows' shortcuts, which often lie beside the images made from them.
 _NEVER_READ = re.compile(
     r"\.(3fr|arw|cr2|cr3|dng|nef|nrw|orf|pef|raf|raw|rw2|srw|x3f"
@@ -34,7 +34,9 @@ _NEVER_READ = re.compile(
 
 
 def image_suffixes() -> set[str]:
-    return {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}.union(_OF_PLUG_INS)
+    """The lower-case file suffixes that count as images."""
+    readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
+    return readable.union(_PLUG_IN_SUFFIXES)
 
 
 def visible_folders(folder: Path) -> list[Path]:
@@ -43,11 +45,12 @@ def visible_folders(folder: Path) -> list[Path]:
 
 
 def find_images(folder: Path) -> list[Path]:
-    """At any depth, in order of name. Whatever else might be taken for an image gets a notice."""
+    """The images at any depth, in order of name. Warns of each other file that looks like an image."""
     return list(_walk(folder, image_suffixes(), (folder.resolve(), *folder.resolve().parents)))
 
 
 def passed_over(path: Path, why: str) -> None:
+    """Warn that `path` is not read. `why` ends the sentence."""
     log.warning(f"Not read: {printable(path)}, {why}.")
 
 
@@ -63,6 +66,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _walk(folder: Path, suffixes: set[str], above: tuple[Path, ...]) -> Iterator[Path]:
+    """`above` holds the real paths of this folder and those around it, to detect loops of links."""
     for entry in _visible_entries(folder):
         path = folder / entry.name
         if not _is_folder(entry):
@@ -77,6 +81,7 @@ def _walk(folder: Path, suffixes: set[str], above: tuple[Path, ...]) -> Iterator
 
 
 def _like_an_image(path: Path) -> str:
+    """Why a file without an image suffix deserves a warning, or "" if it does not."""
     if not path.is_file():
         return "a link to nothing" if path.is_symlink() else ""
     if _NEVER_READ.fullmatch(path.suffix.lower()):

@@ -15,6 +15,7 @@ def to_bytes(pixels: Pixels) -> NDArray[np.uint8]:
 
 
 def defocus_blur(pixels: Pixels, rng: np.random.Generator, radius: float, sigma: float) -> Pixels:
+    """Convolve with a disc of this `radius`, whose edge is smoothed by a Gaussian of width `sigma`."""
     reach = max(8, int(radius))
     offsets = np.arange(-reach, reach + 1)
     disc = offsets[:, None] ** 2 + offsets**2 <= radius**2
@@ -27,6 +28,8 @@ def defocus_blur(pixels: Pixels, rng: np.random.Generator, radius: float, sigma:
 
 
 def glass_blur(pixels: Pixels, rng: np.random.Generator, sigma: float, reach: int, passes: int) -> Pixels:
+    """Blur, replace each pixel with a random one within `reach` (`passes` times), and blur again."""
+
     def blur(values: Pixels) -> Pixels:
         return ndimage.gaussian_filter(values, (sigma, sigma, 0), mode="nearest")
 
@@ -38,15 +41,15 @@ def glass_blur(pixels: Pixels, rng: np.random.Generator, sigma: float, reach: in
 
 
 def _glass_origins(height: int, width: int, reach: int, rng: np.random.Generator) -> NDArray[np.intp]:
-    """Where each pixel's value comes from once all, from last to first, have copied a random neighbour."""
+    """The flat index that each pixel's value comes from, after each in turn, last first, copies a random neighbour."""
     rows, columns = np.arange(height - reach, reach, -1), np.arange(width - reach, reach, -1)
     visited = (rows[:, None] * width + columns).ravel()
     right, down = rng.integers(-reach, reach, (len(visited), 2)).T
     own = np.arange(height * width)
     source = own.copy()
     source[visited] += down * width + right
-    # A source further on has had its turn, so it holds its own source's value: follow those chains to
-    # their ends, doubling the stride each time.
+    # A source with a higher index was overwritten earlier, so it holds its own source's value. Follow those chains
+    # to their ends, doubling the stride each time.
     link = np.maximum(source, own)
     while not np.array_equal(further := link[link], link):
         link = further
@@ -54,6 +57,7 @@ def _glass_origins(height: int, width: int, reach: int, rng: np.random.Generator
 
 
 def motion_blur(pixels: Pixels, rng: np.random.Generator, radius: int, sigma: float) -> Pixels:
+    """A `streak` at a random angle within 45° of the horizontal."""
     return streak(pixels, radius, sigma, rng.uniform(-45, 45))
 
 
@@ -73,7 +77,8 @@ def streak(pixels: Pixels, radius: int, sigma: float, degrees: float) -> Pixels:
 
 
 def zoom_blur(pixels: Pixels, rng: np.random.Generator, last: float, step: float) -> Pixels:
-    # The last bit of a factor decides ties in `zoom`; arange gives the same bits as in the reference.
+    """The mean of the image and its enlargements by factors from 1 to `last`, in steps of `step`."""
+    # Rounding in `zoom` depends on a factor's last bit, and arange gives the same bits as ImageNet-C's code.
     factors = np.arange(1, last + step / 2, step)
     total = pixels.copy()
     for factor in factors:
@@ -101,6 +106,7 @@ def zoom(pixels: Pixels, factor: float) -> Pixels:
 def elastic_transform(
     pixels: Pixels, rng: np.random.Generator, amplitude: float, sigma: float, jitter: float
 ) -> Pixels:
+    """A random affine warp of up to `jitter` pixels, then a random displacement field smoothed by `sigma`."""
     height, width = pixels.shape[:2]
     # Anchors closer than they are at 32 px could be jittered past each other, folding the image.
     spread = max(min(height, width), 32) // 3

@@ -1,4 +1,4 @@
-"""An image without its label, known by its content."""
+"""Images without their labels, identified by a hash of their content."""
 
 import hashlib
 import logging
@@ -23,7 +23,7 @@ from fed.utils.text import a_few, printable
 
 log = logging.getLogger(__name__)
 
-# Part of every cache key. Raise it when decoding, a corruption or a view comes to give other pixels.
+# Part of every cache key. Raise it whenever a change to decoding, corruptions or views changes the pixels.
 RENDERING = 2
 _LARGEST_SMALL_IMAGE = 64
 _READER_THREADS, _READ_AT_ONCE = 4, 256
@@ -32,13 +32,14 @@ _SMALLEST_THREADED_BYTES = 16_000  # on smaller files, threads spend more on pas
 
 @dataclass(frozen=True)
 class Corruption:
-    """One of the fifteen, chosen and drawn by the seed and the image."""
+    """Applies one of the 15 common corruptions. The seed and the image fix which one, and its random draws."""
 
     seed: int
     severity: int
     parameter_set: int  # 32, 224, or 0 to go by the image's size
 
     def apply(self, image: Image.Image, identity: str) -> Image.Image:
+        """A corrupted copy of `image`, whose content hash is `identity`."""
         rng = generator(self.seed, "corruption", identity)
         name = CORRUPTIONS[rng.integers(len(CORRUPTIONS))]
         parameter_set = self.parameter_set or (32 if min(image.size) <= _LARGEST_SMALL_IMAGE else 224)
@@ -47,12 +48,15 @@ class Corruption:
 
 @dataclass(frozen=True)
 class Picture:
+    """An image that is decoded only on demand. `source` is its file, or its pixels as uint8 [H, W, 3]."""
+
     identity: str  # a hash of the content
     source: str | np.ndarray = field(compare=False, repr=False)
     corruption: Corruption | None = None
 
     @classmethod
     def of(cls, datum: Datum) -> "Picture":
+        """Read, check and hash the item's image. Raises a UserError that names a damaged file."""
         pixels = getattr(datum, "pixels", None)  # Dassl's Datum has none
         if pixels is not None:
             return cls(_hash(str(pixels.shape).encode() + pixels.tobytes()), pixels)
@@ -69,24 +73,25 @@ class Picture:
 
     @cached_property
     def key(self) -> str:
+        """The key of its features in the cache."""
         return digest(RENDERING, self.identity, self.corruption and vars(self.corruption))
 
     def render(self) -> Image.Image:
-        """RGB at the stored resolution: the backbone's own preprocessing does the rest."""
+        """The RGB image before the backbone's preprocessing, corrupted if it has a corruption."""
         image = self._decode(self.source) if isinstance(self.source, str) else Image.fromarray(self.source)
         return self.corruption.apply(image, self.identity) if self.corruption else image
 
     def _decode(self, path: str) -> Image.Image:
         with _naming(path):
             content = _read_file(path)
-            if _hash(content) != self.identity:  # else its features would be cached under the old content
+            if _hash(content) != self.identity:  # its features would be cached under the old content's key
                 raise UserError(f"{path} changed during the run; start the run again")
             return decoding.decode(content)
 
 
 class _UnreadableError(UserError):
     def __init__(self, path: str, cause: object) -> None:
-        super().__init__(path, str(cause))  # as given, so that it can come back from a worker process
+        super().__init__(path, str(cause))  # kept in `args`, so that the error can be pickled by a worker process
         self.what = f"{printable(path)} ({cause})"
 
     def __str__(self) -> str:
@@ -94,7 +99,13 @@ class _UnreadableError(UserError):
 
 
 def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str = "") -> list[Picture | None]:
-    """All that cannot be read are listed together. With `skip`, None then stands for each."""
+    """Read, check and hash the items' images, in order. All unreadable images are reported together.
+
+    Args:
+        items: ours or Dassl's.
+        skip: give None for an unreadable image, instead of raising a UserError.
+        how_to_skip: tells the user how to turn `skip` on, at the end of that error.
+    """
     found: list[Picture | _UnreadableError] = []
     with (
         ThreadPoolExecutor(_READER_THREADS) as threads,
@@ -107,14 +118,16 @@ def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str =
             else:
                 found += map(_picture_or_error, chunk)
             bar.update(len(chunk))
-    unreadable = [one.what for one in found if isinstance(one, _UnreadableError)]
+    unreadable = [error.what for error in found if isinstance(error, _UnreadableError)]
     for what in unreadable:
         log.warning(f"{'Skipped' if skip else 'Cannot read'}: {what}")
     if unreadable and not skip:
-        images, them = (f"{len(unreadable):,} images, listed above:", "them") if unreadable[1:] else ("the image", "it")
-        otherwise = how_to_skip and f", or {how_to_skip}"
+        images, them = "the image", "it"
+        if len(unreadable) > 1:
+            images, them = f"{len(unreadable):,} images, listed above:", "them"
+        otherwise = f", or {how_to_skip}" if how_to_skip else ""
         raise UserError(f"cannot read {images} {a_few(unreadable, 1)}; replace or remove {them}{otherwise}")
-    return [one if isinstance(one, Picture) else None for one in found]
+    return [picture if isinstance(picture, Picture) else None for picture in found]
 
 
 def _is_large_unread_file(item: Datum) -> bool:
@@ -130,7 +143,7 @@ def _picture_or_error(item: Datum) -> Picture | _UnreadableError:
     try:
         return Picture.of(item)
     except _UnreadableError as error:
-        error.__cause__ = error.__context__ = None  # whose tracebacks hold the file's content
+        error.__cause__ = error.__context__ = None  # their tracebacks would keep the file's content in memory
         return error.with_traceback(None)
 
 
@@ -145,6 +158,7 @@ def _hash(content: bytes) -> str:
 
 @contextmanager
 def _naming(path: str) -> Iterator[None]:
+    """Turn a failure to read or decode the file into an error that names it."""
     try:
         yield
     except decoding.FAILURES as error:

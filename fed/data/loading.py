@@ -16,13 +16,13 @@ Loader = Callable[[CfgNode], Any]
 
 
 def dataset_class(entry: str) -> type[DatasetBase]:
-    """The class that loads this entry, or the base class for a dataset that only Dassl knows."""
+    """The class that loads this dataset name or path, or `DatasetBase` for a dataset that only Dassl knows."""
     name = registered_name(entry)
     return DATASET_REGISTRY.get(name) if name in DATASET_REGISTRY.registered_names() else DatasetBase
 
 
 def load_dataset(cfg: CfgNode) -> DatasetBase:
-    """The one dataset that the config names, cut to its shots and classes."""
+    """The single dataset that the config names, reduced as NUM_SHOTS and SUBSAMPLE_CLASSES ask."""
     dataset = DATASET_REGISTRY.get(cfg.DATASET.NAME)(cfg)
     keep_shots(dataset, cfg.DATASET.NUM_SHOTS, cfg.SEED)
     keep_classes(dataset, cfg.DATASET.SUBSAMPLE_CLASSES)
@@ -30,7 +30,13 @@ def load_dataset(cfg: CfgNode) -> DatasetBase:
 
 
 def load_datasets(cfg: CfgNode, listed: str, loader: Loader) -> dict[str, Any]:
-    """The datasets of a comma list, by title. `loader` gets a config that names one of them."""
+    """Load several datasets, and return them by title.
+
+    Args:
+        cfg: the run's config.
+        listed: dataset names or paths, separated by commas.
+        loader: loads a dataset, ours or Dassl's, from a config that names only that dataset.
+    """
     datasets = {}
     for entry in split_entries(listed):
         name = registered_name(entry)

@@ -1,4 +1,7 @@
-"""Ways to deal images to clients. Each takes labels, and gives every client its indices."""
+"""Ways to divide images among clients. Each takes labels, and returns one `Share` of indices for each client.
+
+Below, `splits` holds three arrays of labels (train, val and test), and `alpha` is the Dirichlet concentration.
+"""
 
 import logging
 import random
@@ -12,22 +15,28 @@ from fed.utils.errors import UserError
 log = logging.getLogger(__name__)
 
 _GROUP_CLIENTS = 10
-_SMALLEST_BLOCK = 5  # so that 60, 20 and 20 per cent of it are each an image or more
+_SMALLEST_BLOCK = 5  # images of one client, so that its train, val and test sets each get at least one
 _SMALLEST_DIRICHLET_SHARE = 10
 _SMALLEST_DOMAIN_SHARE = 2
 _DRAWS = 200
-_CLASS_ORDER_SEED = 2023  # FedOTP's, whatever the run's
+_CLASS_ORDER_SEED = 2023  # FedOTP's fixed seed, used whatever the run's seed is
 
 
 @dataclass(frozen=True)
 class Share:
+    """The indices of one client's images."""
+
     train: np.ndarray
     val: np.ndarray
     test: np.ndarray
 
 
 def brfl(labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator) -> list[Share]:
-    """FedTHE's partition of a pool: Dirichlet within groups of ten clients, then re-cut to equal sizes."""
+    """FedTHE's partition of one pool of images, whose `labels` are [N].
+
+    Classes are divided by Dirichlet draws within groups of ten clients. The shares are then re-cut to equal sizes,
+    and each is split into 60% train, 20% test and 20% val.
+    """
     size = len(labels) // clients
     if size < _SMALLEST_BLOCK:
         raise UserError(
@@ -50,6 +59,7 @@ def brfl(labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generato
 
 
 def _deal_group(labels: np.ndarray, clients: int, alpha: float, rng: np.random.Generator) -> list[np.ndarray]:
+    """Redraw until every client has at least half of an equal share, or else return the most even draw."""
     wanted = len(labels) // (2 * clients)
     best, best_sizes = [], [-1]
     for _ in range(_DRAWS):
@@ -58,7 +68,7 @@ def _deal_group(labels: np.ndarray, clients: int, alpha: float, rng: np.random.G
             best, best_sizes = dealt, sizes
         if sizes[0] >= wanted:
             return dealt
-    # With few classes the reference would draw for ever. The re-cut makes sizes equal in any case.
+    # With few classes, FedTHE's code would redraw for ever. The re-cut makes sizes equal in any case.
     log.warning(
         f"None of {_DRAWS} Dirichlet draws gave each client of a group {wanted} images; "
         "the most even one is used, and then re-cut to equal sizes"
@@ -74,7 +84,11 @@ def dirichlet(
     least: int = _SMALLEST_DIRICHLET_SHARE,
     key: str = "FED.NUM_CLIENTS",
 ) -> list[Share]:
-    """Each class's train, val and test images are cut in the same Dirichlet proportions."""
+    """Each class is divided in Dirichlet proportions, the same for train, val and test.
+
+    Draws are repeated until every client has `least` training and test images. If that fails, the error advises
+    lowering the config key `key`.
+    """
     _require_images(splits, clients, least, key)
     for _ in range(_DRAWS):
         shares = [Share(*own) for own in zip(*_deal_by_dirichlet(splits, clients, alpha, rng), strict=True)]
@@ -87,14 +101,14 @@ def dirichlet(
 
 
 def iid(splits: Sequence[np.ndarray], clients: int, rng: np.random.Generator) -> list[Share]:
-    """Each split is dealt evenly, at random."""
+    """Each split is divided evenly, at random."""
     _require_images(splits, clients, 1, "FED.NUM_CLIENTS")
     dealt = [np.array_split(rng.permutation(len(labels)), clients) for labels in splits]
     return [Share(*own) for own in zip(*dealt, strict=True)]
 
 
 def pathological(splits: Sequence[np.ndarray], clients: int) -> list[Share]:
-    """Each client has all the images of some classes, which no other has."""
+    """Each client has all the images of a few classes, and no two clients share a class."""
     classes = np.unique(np.concatenate(splits)).tolist()
 
     def fits(count: int) -> bool:
@@ -113,7 +127,10 @@ def pathological(splits: Sequence[np.ndarray], clients: int) -> list[Share]:
 def per_domain(
     splits: Sequence[np.ndarray], domains: Sequence[np.ndarray], each: int, alpha: float, rng: np.random.Generator
 ) -> list[Share]:
-    """Each domain is one client, or is cut among several by the Dirichlet rule."""
+    """Each domain is one client, or is divided among several in Dirichlet proportions.
+
+    `domains` gives each image's domain, in arrays shaped like `splits`. Every domain makes `each` clients.
+    """
     shares = []
     for domain in np.unique(np.concatenate(domains)):
         members = [np.flatnonzero(of_split == domain) for of_split in domains]
@@ -148,7 +165,10 @@ def _require_images(splits: Sequence[np.ndarray], clients: int, each: int, key: 
 def _deal_by_dirichlet(
     splits: Sequence[np.ndarray], clients: int, alpha: float, rng: np.random.Generator
 ) -> list[list[np.ndarray]]:
-    """For each split, each client's indices, class by class. A client with its part of the first gets no more."""
+    """One Dirichlet draw for each class. Returns indices by split and then by client.
+
+    A client that already holds an equal share of the first split gets none of the remaining classes.
+    """
     pieces: list[list[list[np.ndarray]]] = [[] for _ in splits]
     held = np.zeros(clients, dtype=int)
     for label in np.unique(np.concatenate(splits)):

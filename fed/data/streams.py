@@ -1,4 +1,8 @@
-"""BRFL's test streams."""
+"""The test streams of the BRFL benchmark.
+
+Ori is a client's own held-out images, Corr is Ori corrupted, OoC (out of client) is drawn from the other clients'
+held-out images, and Mix combines them. Below, `held_out` has one list for each client, and `client` indexes it.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,6 +18,8 @@ _USUAL_SHARES = 0, 25, 50, 75, 100
 
 @dataclass(frozen=True)
 class Example:
+    """An image with its label and the number of its site."""
+
     picture: Picture
     label: int
     domain: int = 0
@@ -25,7 +31,7 @@ Streams = dict[str, list[Example]]
 def shifted_streams(
     held_out: Sequence[Sequence[Example]], client: int, corruption: Corruption, rng: np.random.Generator
 ) -> Streams:
-    """One client's Ori, Corr, OoC and Mix, from all clients' held-out images, each in shuffled order."""
+    """A client's Ori, Corr, OoC and Mix streams, each shuffled."""
     ori = list(held_out[client])
     corr = [Example(example.picture.corrupted(corruption), example.label, example.domain) for example in ori]
     ooc = _out_of_client(held_out, client, rng)
@@ -33,7 +39,7 @@ def shifted_streams(
 
 
 def mixed_streams(held_out: Sequence[Sequence[Example]], client: int, rng: np.random.Generator) -> Streams:
-    """Streams as long as Ori, by their share of its images, and one that turns from Ori to OoC half-way."""
+    """Five streams as long as Ori that mix Ori and OoC in set proportions, and one that is Ori followed by OoC."""
     pure = _shuffled({"ori": list(held_out[client]), "ooc": _out_of_client(held_out, client, rng)}, rng)
     ori, ooc = pure.values()
     usual = {f"{share}% usual": round(share * len(ori) / 100) for share in _USUAL_SHARES}
@@ -43,7 +49,10 @@ def mixed_streams(held_out: Sequence[Sequence[Example]], client: int, rng: np.ra
 def natural_streams(
     held_out: Sequence[Sequence[Example]], client: int, shifted: Mapping[str, list[Example]], rng: np.random.Generator
 ) -> Streams:
-    """The same where the client has shares of naturally `shifted` sets. They replace Corr, and Mix leaves OoC out."""
+    """A client's streams under natural shift, each shuffled.
+
+    `shifted` is the client's share of each shifted test set. These streams replace Corr, and Mix leaves OoC out.
+    """
     own = {"ori": list(held_out[client]), **shifted}
     mix = _drawn([example for stream in own.values() for example in stream], len(own["ori"]), rng)
     return _shuffled(own | {"ooc": _out_of_client(held_out, client, rng), "mix": mix}, rng)
@@ -52,7 +61,10 @@ def natural_streams(
 def deal_like(
     shifted: Sequence[Example], held_out: Sequence[Sequence[Example]], rng: np.random.Generator
 ) -> list[list[Example]]:
-    """Each client gets the share of a class's `shifted` images that it has of its held-out ones, rounded down."""
+    """Divide the `shifted` images among the clients, following each client's label distribution.
+
+    A client's share of a class is its share of that class's held-out images, rounded down.
+    """
     by_class = defaultdict(list)
     for at in rng.permutation(len(shifted)):
         by_class[shifted[at].label].append(shifted[at])
@@ -71,6 +83,7 @@ def _out_of_client(held_out: Sequence[Sequence[Example]], client: int, rng: np.r
 
 
 def _drawn(examples: Sequence[Example], count: int, rng: np.random.Generator) -> list[Example]:
+    """A sample with replacement."""
     return [examples[at] for at in rng.integers(len(examples), size=count)]
 
 

@@ -1,4 +1,4 @@
-"""CoOp's few-shot draw and its cut into base and new classes."""
+"""CoOp's few-shot sampling, and its division into base and new classes."""
 
 import logging
 import math
@@ -14,7 +14,7 @@ _MOST_CLASSES_NAMED = 3
 
 
 def by_label(items: Sequence[Datum]) -> dict[int, list[Datum]]:
-    """Classes come in order of first appearance."""
+    """The items grouped by label, with labels in order of first appearance."""
     groups = defaultdict(list)
     for item in items:
         groups[item.label].append(item)
@@ -22,12 +22,13 @@ def by_label(items: Sequence[Datum]) -> dict[int, list[Datum]]:
 
 
 def few_shot(items: Sequence[Datum], shots: int, rng: random.Random) -> list[Datum]:
-    """A class with too few images is kept whole, and uses no randomness."""
+    """Sample `shots` items of each class. A smaller class is kept whole, and draws nothing from `rng`."""
     groups = by_label(items).values()
     return [item for group in groups for item in (rng.sample(group, shots) if len(group) >= shots else group)]
 
 
 def keep_shots(dataset: DatasetBase, shots: int, seed: int) -> None:
+    """Reduce the dataset in place to `shots` training images of each class. Below 1, all are kept."""
     if shots < 1 or dataset.is_test_only:
         return
     if stored := dataset.stored_shots(shots, seed):
@@ -53,7 +54,10 @@ def _mention_small_classes(dataset: DatasetBase, shots: int) -> None:
 
 
 def keep_classes(dataset: DatasetBase, which: str) -> None:
-    """`base` is the first half of the labels, rounded up, and `new` the rest. Either is renumbered from 0."""
+    """Reduce the dataset in place to "all", "base" or "new" classes, renumbered from 0.
+
+    The base classes are the first half of the labels, rounded up, and the new classes are the rest.
+    """
     if which == "all" or dataset.is_test_only:
         return
     labels = sorted({item.label for item in dataset.train_x})

@@ -1,4 +1,4 @@
-"""Random crops and flips, each fixed by the seed, the image and its number."""
+"""Random crops and flips, each fixed by the seed, the image and the view's number."""
 
 import math
 from dataclasses import dataclass
@@ -17,15 +17,17 @@ _ATTEMPTS = 10
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The defaults are TPT's views."""
+    """How views are drawn. The defaults are those of TPT."""
 
-    areas: tuple[float, float] | None = (0.08, 1.0)  # None: no crop
+    areas: tuple[float, float] | None = (0.08, 1.0)  # the crop's least and most share of the image; None for no crop
     flip: bool = True
     resampling: Image.Resampling = Image.Resampling.BILINEAR
 
 
 @dataclass(frozen=True)
 class View:
+    """One augmented copy of a picture. `number` tells apart the views of one picture."""
+
     picture: Picture
     seed: int
     number: int | str
@@ -33,19 +35,22 @@ class View:
 
     @cached_property
     def key(self) -> str:
+        """The key of its features in the cache."""
         return digest(self.picture.key, self.seed, self.number, vars(self.augmentation))
 
     def render(self, size: tuple[int, int]) -> Image.Image:
+        """Decode the picture and make the view. A crop is resized to `size`, (height, width)."""
         return self.of(self.picture.render(), size)
 
     def of(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        """From its picture's rendering, for a backbone that takes this height and width."""
+        """Like `render`, from the picture's already decoded `image`."""
         box, flip = self.box_and_flip(*image.size)
         if self.augmentation.areas:
             image = image.crop(box).resize(size[::-1], self.augmentation.resampling)
         return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image
 
     def box_and_flip(self, width: int, height: int) -> tuple[tuple[int, int, int, int], bool]:
+        """The crop (left, top, right, bottom) within an image of this size, and whether to mirror it."""
         rng, areas = generator(self.seed, "view", self.picture.identity, self.number), self.augmentation.areas
         box = crop_box(width, height, areas, rng) if areas else (0, 0, width, height)
         return box, self.augmentation.flip and rng.random() < 0.5
@@ -54,7 +59,10 @@ class View:
 def crop_box(
     width: int, height: int, areas: tuple[float, float], rng: np.random.Generator
 ) -> tuple[int, int, int, int]:
-    """RandomResizedCrop's distribution. torchvision draws from a global generator, which threads would share."""
+    """A box (left, top, right, bottom) drawn as RandomResizedCrop draws it, covering a share of the image in `areas`.
+
+    torchvision's own version uses the global random generator, which threads would share.
+    """
     for _ in range(_ATTEMPTS):
         area = width * height * rng.uniform(*areas)
         aspect = math.exp(rng.uniform(*np.log(_ASPECTS)))

@@ -29,6 +29,7 @@ def snow(
     sigma: float,
     clear_share: float,
 ) -> Pixels:
+    """Whiten the image, and add flakes: Gaussian noise that is enlarged, zeroed below `cut` and motion-blurred."""
     flakes = zoom(rng.normal(mean, deviation, (*pixels.shape[:2], 1)), flake_size)
     flakes[flakes < cut] = 0
     flakes = streak(to_bytes(flakes) / 255, radius, sigma, rng.uniform(-135, -45))
@@ -37,6 +38,7 @@ def snow(
 
 
 def fog(pixels: Pixels, rng: np.random.Generator, strength: float, decay: float) -> Pixels:
+    """Add a fractal cloud of this `strength`. A higher `decay` makes the cloud smoother."""
     height, width = pixels.shape[:2]
     cloud = _plasma(max(height, width, 32), decay, rng)[:height, :width, None]
     brightest = pixels.max()

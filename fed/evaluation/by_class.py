@@ -1,4 +1,4 @@
-"""Protocols that give clients classes of their own, and then test on classes or datasets that none has seen."""
+"""Protocols that give each client its own classes, and then test on classes or datasets that no client has seen."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from fed.utils.errors import UserError
 
 
 def base_to_new(cfg: CfgNode, datasets: Mapping[str, Any]) -> Federation:
-    """FedTPG's: clients share out each dataset's base classes, and train one model together."""
+    """FedTPG's protocol: clients divide each dataset's base classes, and train one model. `datasets` is by title."""
     clients, held_out = [], []
     for title, dataset in datasets.items():
         source = _Source(cfg, title, dataset)
@@ -26,7 +26,7 @@ def base_to_new(cfg: CfgNode, datasets: Mapping[str, Any]) -> Federation:
 
 
 def coop_base_to_new(cfg: CfgNode, title: str, dataset: Any) -> Federation:
-    """CoCoOp's: one holder has all the base classes."""
+    """CoCoOp's protocol: a single client trains on all the base classes, and is tested on base and new."""
     source = _Source(cfg, title, dataset)
     base, new = source.halves()
     holder = replace(source.client(base), streams={})
@@ -34,7 +34,7 @@ def coop_base_to_new(cfg: CfgNode, title: str, dataset: Any) -> Federation:
 
 
 def cross_dataset(cfg: CfgNode, title: str, dataset: Any, targets: Mapping[str, Any]) -> Federation:
-    """Clients share out all classes of one dataset. Each target is tested among all its own."""
+    """Clients divide all classes of `dataset`. Each of the `targets`, by title, is tested on its own classes."""
     if taken := {"local", "avg"} & set(targets):
         raise UserError(f"a target dataset is called {taken.pop()}, like a column of the table; rename its folder")
     source = _Source(cfg, title, dataset)
@@ -44,23 +44,29 @@ def cross_dataset(cfg: CfgNode, title: str, dataset: Any, targets: Mapping[str, 
 
 
 def class_runs(classes: int, each: int) -> list[range]:
-    """Consecutive labels for each client. Their number rounds halves to even, and the last takes all that remain."""
+    """Divide the labels into ranges of `each` consecutive classes, one range for each client.
+
+    The number of clients is `round(classes / each)`, and the last client takes all the classes that remain.
+    """
     count = max(1, round(classes / each))
-    return [range(*ends) for ends in pairwise([*range(0, count * each, each), classes])]
+    bounds = [*range(0, count * each, each), classes]
+    return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
 class _Source:
-    """One dataset, from which runs of labels are cut and renumbered from 0."""
+    """Makes clients and test sets from ranges of one dataset's labels, which it renumbers from 0."""
 
     def __init__(self, cfg: CfgNode, title: str, dataset: Any) -> None:
         self._title, self._split = title, cfg.TEST.SPLIT
         self._classes = classes_of(dataset, title, cfg.DATASET.TEMPLATE)
         self._train = dataset.train_x or ()
-        self._val = dataset.val or () if cfg.FED.VALIDATE_EVERY and not val_is_test(dataset) else ()
+        validates = cfg.FED.VALIDATE_EVERY and not val_is_test(dataset)
+        self._val = (dataset.val or ()) if validates else ()
         self._scored = read_examples(getattr(dataset, self._split) or ())
         self.labels = range(len(self._classes.names))
 
     def halves(self) -> tuple[range, range]:
+        """The labels of the base classes, and those of the new classes."""
         if len(self.labels) < 4:
             raise UserError(f"{self._title} has {len(self.labels)} classes; base and new need two or more each")
         half = math.ceil(len(self.labels) / 2)
@@ -79,6 +85,7 @@ class _Source:
         return replace(self._classes, names=self._classes.names[labels.start : labels.stop])
 
     def _among(self, examples: Sequence[Example], labels: range, split: str) -> list[Example]:
+        """The examples with these labels, renumbered. Raises a UserError if there are none."""
         if not (kept := _renumbered(examples, labels)):
             first, last = self._classes.names[labels[0]], self._classes.names[labels[-1]]
             raise UserError(f"{self._title} has no {split} image of its classes {first!r} to {last!r}; add some")
@@ -86,4 +93,4 @@ class _Source:
 
 
 def _renumbered(examples: Sequence[Example], labels: range) -> list[Example]:
-    return [replace(one, label=one.label - labels.start) for one in examples if one.label in labels]
+    return [replace(example, label=example.label - labels.start) for example in examples if example.label in labels]

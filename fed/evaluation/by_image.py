@@ -1,4 +1,4 @@
-"""Protocols that deal one dataset's images to clients, who all predict over all its classes."""
+"""Protocols that divide one dataset's images among clients. Every client predicts over all the classes."""
 
 import logging
 from collections.abc import Sequence
@@ -20,8 +20,9 @@ log = logging.getLogger(__name__)
 
 
 def brfl(cfg: CfgNode, title: str, dataset: Any) -> Federation:
+    """Pool the dataset's splits, divide the pool among the clients, and give each client BRFL's test streams."""
     classes = classes_of(dataset, title, cfg.DATASET.TEMPLATE)
-    # Shifted sets have only test images, so settings are chosen on the corrupted streams in their place.
+    # Shifted sets have only test images, so a run on the val split uses the corrupted streams instead.
     is_natural = (cfg.TEST.SPLIT, cfg.BRFL.STREAMS) == ("test", "paper")
     shifted: dict[str, Any] = getattr(dataset, "shifted_sets", dict)() if is_natural else {}
     splits = dataset.train_x, () if val_is_test(dataset) else dataset.val, dataset.test
@@ -41,6 +42,7 @@ def brfl(cfg: CfgNode, title: str, dataset: Any) -> Federation:
 
 
 def official(cfg: CfgNode, title: str, dataset: Any, count: int) -> Federation:
+    """Keep the dataset's splits, and divide each by FED.PARTITION among `count` clients, or else among its sites."""
     classes = classes_of(dataset, title, cfg.DATASET.TEMPLATE)
     items = {"train": dataset.train_x, "val": dataset.val, "test": dataset.test}
     for split in ("train", "test", cfg.TEST.SPLIT):
@@ -67,14 +69,19 @@ def official(cfg: CfgNode, title: str, dataset: Any, count: int) -> Federation:
 
 
 def site_column(site: str) -> str:
-    return f"{site}/" if site in ("avg", "local") else site or "accuracy"  # those two have a meaning of their own
+    """The table column for a site's accuracy. "avg" and "local" are reserved, so such a site gets a slash."""
+    if site in ("avg", "local"):
+        return f"{site}/"
+    return site or "accuracy"
 
 
 def brfl_by_site(cfg: CfgNode, title: str, dataset: Any) -> Federation:
-    """BRFL's streams for clients that are real, and keep their own splits."""
+    """BRFL's streams where the clients are the dataset's real sites, which keep their own splits."""
     clients = list(official(cfg, title, dataset, 0).clients.values())
     held_out = [scored for client in clients for scored in client.streams.values()]
-    return Federation.numbering([replace(one, streams=_streams(cfg, held_out, at)) for at, one in enumerate(clients)])
+    return Federation.numbering(
+        [replace(client, streams=_streams(cfg, held_out, number)) for number, client in enumerate(clients)]
+    )
 
 
 def _streams(cfg: CfgNode, held_out: Sequence[Sequence[Example]], client: int) -> Streams:
@@ -108,6 +115,7 @@ def _domain_names(title: str, dataset: Any) -> list[str]:
 
 
 def _deal(name: str, shifted: list[Example], held_out: list[list[Example]], seed: int) -> list[list[Example]]:
+    """Each client's share of the shifted test set `name`."""
     shares = deal_like(shifted, held_out, generator(seed, "natural shift", name))
     if not any(shares):
         raise UserError(f"the stream {name!r} has too few images to give a client any; lower FED.NUM_CLIENTS")

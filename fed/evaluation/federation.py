@@ -1,4 +1,4 @@
-"""What a protocol makes: clients with their data, and test sets that belong to none of them."""
+"""What a protocol makes: clients with their data, and test sets that belong to no client."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,16 +15,20 @@ from fed.utils.limits import check_classes, check_clients
 
 @dataclass(frozen=True)
 class ClientData:
+    """One client's data. `dataset` is the dataset's title, and every label indexes `classes`."""
+
     dataset: str
     classes: Classes
     train: list[Example]
-    streams: Streams  # one that is empty is not scored
-    val: Sequence[Example] = ()  # watched during training
+    streams: Streams  # an empty stream is not scored
+    val: Sequence[Example] = ()  # scored during training, under FED.VALIDATE_EVERY
     site: str = ""
 
 
 @dataclass(frozen=True)
 class HeldOut:
+    """A test set that belongs to no client, such as the new classes. Its score goes in the table's `column`."""
+
     dataset: str
     column: str
     classes: Classes
@@ -33,34 +37,39 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class Federation:
+    """All the data of a run: the clients by name, and the held-out test sets."""
+
     clients: dict[str, ClientData]
     held_out: Sequence[HeldOut] = ()
 
     @classmethod
     def numbering(cls, clients: Sequence[ClientData], held_out: Sequence[HeldOut] = ()) -> "Federation":
+        """Name the clients by number, padded with zeros so that the names sort in order."""
         check_clients(len(clients), "this protocol")
         digits = len(str(len(clients) - 1))
         return cls({f"{number:0{digits}}": client for number, client in enumerate(clients)}, held_out)
 
     def clients_of(self, dataset: str) -> list[str]:
-        """Those who hold some of the dataset, or all if none does."""
+        """The names of the clients that hold part of this dataset, or of all clients if none does."""
         return [name for name, client in self.clients.items() if client.dataset == dataset] or list(self.clients)
 
     def class_lists(self) -> list[Classes]:
-        """Every list among which some image is classified."""
+        """The distinct class lists of the clients and the held-out sets."""
         parts: list[ClientData | HeldOut] = [*self.clients.values(), *self.held_out]
         return list(dict.fromkeys(part.classes for part in parts))
 
     def columns(self) -> list[str]:
+        """The distinct names of the streams and held-out sets, in the table's order."""
         streams = [name for client in self.clients.values() for name in client.streams]
         return list(dict.fromkeys([*streams, *(held_out.column for held_out in self.held_out)]))
 
     def test_sets(self) -> list[list[Example]]:
+        """Every client's streams, followed by the held-out sets."""
         own = [stream for client in self.clients.values() for stream in client.streams.values()]
         return own + [held_out.examples for held_out in self.held_out]
 
     def pooled(self) -> tuple[Classes, list[Example]]:
-        """All training images as one holder would have them, with the clients' class lists joined."""
+        """The clients' class lists joined, and all their training images relabelled to index the joined list."""
         offsets: dict[tuple[str, Classes], int] = {}
         examples: list[Example] = []
         count = 0
@@ -75,15 +84,16 @@ class Federation:
         return Classes.joined([classes for _, classes in offsets]), examples
 
     def training_identity(self) -> str:
-        """Of the images, labels and class names, wherever they lie."""
+        """A hash of the clients' training images, labels and classes. File paths do not affect it."""
         return digest([(vars(client.classes), _content(client.train)) for client in self.clients.values()])
 
     def test_identity(self) -> str:
+        """A hash of the test images, labels and classes. File paths do not affect it."""
         return digest([vars(classes) for classes in self.class_lists()], list(map(_content, self.test_sets())))
 
 
 def read_examples(items: Iterable[Datum]) -> list[Example]:
-    """In order of content, so that no path or listing order reaches a result."""
+    """Read the items' images, and sort them by content hash so that no path or listing order affects a result."""
     listed = list(items)
     read = zip(filter(None, read_pictures(listed)), listed, strict=True)
     examples = [Example(picture, item.label, item.domain) for picture, item in read]
@@ -91,7 +101,13 @@ def read_examples(items: Iterable[Datum]) -> list[Example]:
 
 
 def classes_of(dataset: Any, title: str, template: str = "") -> Classes:
-    """`dataset` is ours or Dassl's."""
+    """The class names in label order, after checking that the labels run from 0 with no gaps.
+
+    Args:
+        dataset: ours or Dassl's.
+        title: its name in errors.
+        template: replaces the dataset's own hand-written prompt, if given.
+    """
     items = [item for split in (dataset.train_x, dataset.val, dataset.test) for item in split or ()]
     names = {item.label: item.classname.replace("_", " ") for item in items}
     if len(names) < 2:
@@ -107,10 +123,10 @@ def classes_of(dataset: Any, title: str, template: str = "") -> Classes:
 
 
 def val_is_test(dataset: Any) -> bool:
-    """As in ImageNet, where the two are one list."""
+    """True if the val split is the same images as the test split, as in ImageNet."""
     if not dataset.val or dataset.val != dataset.test:
         return False
-    pairs = zip(dataset.val, dataset.test, strict=True)  # which are equal whatever their pixels
+    pairs = zip(dataset.val, dataset.test, strict=True)  # Datum's == ignores pixels, so compare those too
     return all(getattr(one, "pixels", None) is getattr(other, "pixels", None) for one, other in pairs)
 
 

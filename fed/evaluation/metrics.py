@@ -1,4 +1,4 @@
-"""From probabilities and labels to a score."""
+"""Accuracy and calibration error, from probabilities and labels."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -9,13 +9,21 @@ from torch import Tensor
 from fed.data.streams import Example
 from fed.federation.trainer import Classes
 
-Score = dict[str, Any]  # what `measure` gives, and an adapter's readings
+Score = dict[str, Any]  # the result of `measure`, plus any values that an adapter reports
 
 _CONFIDENCE_BINS = 15
 
 
 def measure(probabilities: Tensor, examples: Sequence[Example], classes: Classes) -> Score:
-    """Its counts by class are a label histogram, so a client takes them out before it replies."""
+    """Score predictions: counts, accuracy and calibration error in per cent, and counts by class.
+
+    The counts by class reveal the label histogram, so a client removes them before it replies to the server.
+
+    Args:
+        probabilities: [N, C].
+        examples: the N images, with their true labels.
+        classes: the C classes.
+    """
     probabilities, labels = probabilities.cpu(), [example.label for example in examples]
     is_right = probabilities.argmax(1) == torch.tensor(labels)
     correct = int(is_right.sum())
@@ -29,7 +37,7 @@ def measure(probabilities: Tensor, examples: Sequence[Example], classes: Classes
 
 
 def summed(counts: Iterable[tuple[str, Sequence[int]]]) -> dict[str, tuple[int, int]]:
-    """The correct answers and the images of each class."""
+    """Add up (class name, (correct, total)) pairs by class name."""
     sums: dict[str, tuple[int, int]] = {}
     for name, (correct, total) in counts:
         before = sums.get(name, (0, 0))
@@ -38,7 +46,7 @@ def summed(counts: Iterable[tuple[str, Sequence[int]]]) -> dict[str, tuple[int, 
 
 
 def _calibration_error(confidence: Tensor, is_right: Tensor) -> float:
-    """In per cent: the gap between confidence and accuracy within equal bins of confidence, weighed by their images."""
+    """Expected calibration error in per cent, over confidence bins of equal width."""
     confidence = confidence.nan_to_num()
     bins = (confidence * _CONFIDENCE_BINS).long().clamp(0, _CONFIDENCE_BINS - 1)
     return round(100 * bins.bincount(confidence - is_right).abs().sum().item() / len(bins), 2)
