@@ -11,8 +11,6 @@ from fed import DATASET_REGISTRY, Datum, UserError
 from fed.data.dataset import StoredDataset, data_root
 from fed.datasets.reading.download import Source, download
 
-__all__ = ["CIFAR10", "CIFAR100"]
-
 
 class _CIFAR(StoredDataset):
     _source: ClassVar[Any]

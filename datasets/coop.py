@@ -3,36 +3,25 @@
 from typing import ClassVar
 
 from fed import DATASET_REGISTRY
-from fed.datasets.reading import annotations
+from fed.datasets.reading import label_files
 from fed.datasets.reading.download import Source, drive
 from fed.datasets.reading.record import Record, SplitFileRecord
 from fed.datasets.reading.splits import Splits, check_images, seeded_split, seeded_val
 
-__all__ = [
-    "SUN397",
-    "UCF101",
-    "Caltech101",
-    "DescribableTextures",
-    "EuroSAT",
-    "FGVCAircraft",
-    "Food101",
-    "OxfordFlowers",
-    "OxfordPets",
-    "StanfordCars",
-]
-
 _VGG = "https://www.robots.ox.ac.uk/~vgg/data"
 
-# Each lists its split file first, so that a download cut short never passes for data with no official split.
+# Each dataset lists its split file first, or an interrupted download would look like data with no official split.
 # The checksums are those that torchvision uses.
 
 
 class _ClassFolders(SplitFileRecord):
+    """A dataset with one folder for each class. `renamed` and `skipped` repeat CoOp's changes to the classes."""
+
     renamed: ClassVar[dict[str, str]] = {}
     skipped: ClassVar[tuple[str, ...]] = ()
 
     def read_raw(self) -> Splits:
-        return seeded_split(annotations.class_folders(self.images, self.renamed, self.skipped))
+        return seeded_split(label_files.class_folders(self.images, self.renamed, self.skipped))
 
 
 @DATASET_REGISTRY.register()
@@ -137,7 +126,7 @@ class OxfordFlowers(SplitFileRecord):
     )
 
     def read_raw(self) -> Splits:
-        return seeded_split(annotations.flowers(self.home, self.images))
+        return seeded_split(label_files.flowers(self.home, self.images))
 
 
 @DATASET_REGISTRY.register()
@@ -155,7 +144,7 @@ class OxfordPets(SplitFileRecord):
     def read_raw(self) -> Splits:
         lists = self.home / "annotations"
         return seeded_val(
-            annotations.pets(lists / "trainval.txt", self.images), annotations.pets(lists / "test.txt", self.images)
+            label_files.pets(lists / "trainval.txt", self.images), label_files.pets(lists / "test.txt", self.images)
         )
 
 
@@ -174,8 +163,8 @@ class StanfordCars(SplitFileRecord):
     def read_raw(self) -> Splits:
         home, meta = self.home, self.home / "devkit/cars_meta.mat"
         return seeded_val(
-            annotations.cars(home / "devkit/cars_train_annos.mat", home / "cars_train", meta),
-            annotations.cars(home / "cars_test_annos_withlabels.mat", home / "cars_test", meta),
+            label_files.cars(home / "devkit/cars_train_annos.mat", home / "cars_train", meta),
+            label_files.cars(home / "cars_test_annos_withlabels.mat", home / "cars_test", meta),
         )
 
 
@@ -196,8 +185,8 @@ class SUN397(SplitFileRecord):
     def read_raw(self) -> Splits:
         classes = self.home / "ClassName.txt"
         return seeded_val(
-            annotations.scenes(self.home / "Training_01.txt", self.images, classes),
-            annotations.scenes(self.home / "Testing_01.txt", self.images, classes),
+            label_files.scenes(self.home / "Training_01.txt", self.images, classes),
+            label_files.scenes(self.home / "Testing_01.txt", self.images, classes),
         )
 
 
@@ -216,8 +205,8 @@ class UCF101(SplitFileRecord):
     def read_raw(self) -> Splits:
         lists = self.home / "ucfTrainTestlist"
         return seeded_val(
-            annotations.actions(lists / "trainlist01.txt", self.images, lists / "classInd.txt"),
-            annotations.actions(lists / "testlist01.txt", self.images, lists / "classInd.txt"),
+            label_files.actions(lists / "trainlist01.txt", self.images, lists / "classInd.txt"),
+            label_files.actions(lists / "testlist01.txt", self.images, lists / "classInd.txt"),
         )
 
 
@@ -241,6 +230,6 @@ class FGVCAircraft(Record):
     def read(self) -> Splits:
         splits = {}
         for split, name in self.lists.items():
-            splits[split] = annotations.aircraft(self.home / name, self.images, self.home / "variants.txt")
+            splits[split] = label_files.aircraft(self.home / name, self.images, self.home / "variants.txt")
             check_images({split: splits[split]}, self.home / name)
         return splits

@@ -9,15 +9,13 @@ from fed.utils.files import build_folder, cache_root
 
 from .image_folder import ImageFolder
 
-__all__ = ["Demo"]
-
 
 @DATASET_REGISTRY.register()
 class Demo(ImageFolder):
     """Handwritten digits in ten hues, with a tiny CLIP trained on the spot. Needs no download."""
 
     preset = {
-        "MODEL.BACKBONE.NAME": "",  # its own, whichever a trainer's preset names
+        "MODEL.BACKBONE.NAME": "",  # use the demo's backbone, even if a trainer's preset names another
         "FED.NUM_CLIENTS": 10,
         "FED.ROUNDS": 10,
         "OPTIM.MAX_EPOCH": 10,
@@ -38,7 +36,7 @@ class Demo(ImageFolder):
 
 
 def _home() -> Path:
-    return cache_root() / "demo-1"  # a new number when the images or the model change
+    return cache_root() / "demo-1"  # raise the number when the images or the model change
 
 
 # These import late because scikit-learn takes seconds to load, which every other command would pay for.

@@ -17,8 +17,6 @@ from fed.datasets.reading.tables import TABLE_SUFFIXES, read_class_names, read_i
 from fed.utils.limits import check_classes, check_clients
 from fed.utils.text import a_few, printable
 
-__all__ = ["ImageFolder"]
-
 log = logging.getLogger(__name__)
 
 _CLASSES_SHOWN = 40
@@ -34,9 +32,17 @@ class ImageFolder(DatasetBase):
             raise UserError("ImageFolder needs a folder or a CSV file; pass its path as --dataset")
         layout = keys.LAYOUT or ("sites" if cfg.FED.PARTITION == "domain" else "")
         self.read(Path(keys.ROOT).expanduser(), layout, keys.CLASS_NAMES, keys.SKIP_UNREADABLE)
-        log.info(self._understood())
+        log.info(self._summary())
 
     def read(self, root: Path, layout: str = "", class_names: str = "", skip: bool = False) -> None:
+        """Find and check the images, and fill in the splits.
+
+        Args:
+            root: a folder, or a table of paths and labels.
+            layout: "classes" or "sites" for what the first level of folders is, or "" to infer it.
+            class_names: a file that maps labels to class names, if any.
+            skip: leave out unreadable images, instead of raising a UserError.
+        """
         self.title = root.resolve().name if root.is_dir() else root.stem
         entries = _with_sites_spelt_alike(_entries(root, layout))
         labels = {entry.label for entry in entries}
@@ -65,7 +71,8 @@ class ImageFolder(DatasetBase):
             self._add(splits)
 
     def _add(self, splits: Splits) -> None:
-        if not splits["test"] and splits["val"]:  # as in ImageNet, val/ is then what is scored
+        """Add one site's images, making a split for a site that has no test images."""
+        if not splits["test"] and splits["val"]:  # val/ then serves as the test set, as in ImageNet
             splits["test"], splits["val"] = splits["val"], []
         if not splits["test"]:
             self.official_split = False
@@ -74,16 +81,18 @@ class ImageFolder(DatasetBase):
         self.val += splits["val"]
         self.test += splits["test"]
 
-    def _understood(self) -> str:
+    def _summary(self) -> str:
+        """A summary of the sites, splits and classes, so that the user can see how the data was read."""
         splits = self.train_x, self.val, self.test
         items = [item for split in splits for item in split]
         sizes = [Counter(item.domain for item in split) for split in splits]
-        held = Counter(domain for domain, _ in {(item.domain, item.label) for item in items})
+        class_counts = Counter(domain for domain, _ in {(item.domain, item.label) for item in items})
         rows = [
-            [printable(site), held[number], *(size[number] for size in sizes)]
+            [printable(site), class_counts[number], *(size[number] for size in sizes)]
             for number, site in enumerate(self.site_names or ["all"])
         ]
-        counts, at_sites = Counter(item.label for item in items), f" at {len(rows)} sites" if self.site_names else ""
+        counts = Counter(item.label for item in items)
+        at_sites = f" at {len(rows)} sites" if self.site_names else ""
         classes = a_few((f"{name} ({counts[label]})" for label, name in enumerate(self._names)), _CLASSES_SHOWN)
         return (
             f"{printable(self.title)} holds {len(items):,} images of {len(counts):,} classes{at_sites}.\n"
@@ -93,6 +102,7 @@ class ImageFolder(DatasetBase):
 
 
 def _with_sites_spelt_alike(entries: list[Entry]) -> list[Entry]:
+    """Merge sites whose names differ only in spelling, under the most used spelling."""
     usual: dict[str, str] = {}
     spellings = {}
     for site, _ in Counter(entry.site for entry in entries).most_common():

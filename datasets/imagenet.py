@@ -4,17 +4,17 @@ from pathlib import Path
 from typing import ClassVar
 
 from fed import DATASET_REGISTRY, Datum, UserError
-from fed.datasets.reading.annotations import class_images, subfolders, wordnet_names
 from fed.datasets.reading.download import Source, drive
+from fed.datasets.reading.label_files import class_images, subfolders, wordnet_names
 from fed.datasets.reading.record import Record
 from fed.datasets.reading.splits import Splits
-
-__all__ = ["ImageNet", "ImageNetA", "ImageNetR", "ImageNetSketch", "ImageNetV2"]
 
 _CLASS_NAMES = Source(drive("1-61f_ol79pViBFDG_IDlUQSwoLcn2XXF"), ("classnames.txt",))
 
 
 class _Family(Record):
+    """ImageNet or a variant: one folder for each class, with names from classnames.txt."""
+
     downloadable = False
     class_count: ClassVar[int] = 1000
 
@@ -22,7 +22,7 @@ class _Family(Record):
         return wordnet_names(self.home / "classnames.txt")
 
     def class_folders(self, images: Path) -> dict[str, str]:
-        """Each class's folder and name, in label order."""
+        """The class name for each folder's name, in label order."""
         names, folders = self._names(), subfolders(images)
         if strangers := [folder for folder in folders if folder not in names]:
             raise UserError(
@@ -59,6 +59,8 @@ class ImageNet(_Family):
 
 
 class _Variant(_Family):
+    """A test set only. Its images also stand in for the training split."""
+
     is_test_only = True
 
     def read(self) -> Splits:

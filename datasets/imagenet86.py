@@ -17,8 +17,6 @@ from fed.utils.progress import progress
 
 from .imagenet import ImageNet, ImageNetA, ImageNetR, ImageNetV2
 
-__all__ = ["ImageNet32", "ImageNet86"]
-
 # Each class's WordNet id, its place among the 1,000 sorted ids, and its label in ImageNet32's files.
 _TABLE = """
 n01498041:6:446 n01531178:11:387 n01534433:13:389 n01614925:22:398 n01616318:23:399 n01677366:39:464 n01694178:47:472
@@ -41,6 +39,8 @@ _SIDE = 32
 
 
 class _WithShifts(Record):
+    """Adds the ImageNet-A, -V2 and -R images of the 86 classes as shifted test sets."""
+
     def shifted_sets(self) -> dict[str, list[Datum]]:
         sources = {"a": (ImageNetA, _WORDNET_IDS), "v2": (ImageNetV2, _PLACES), "r": (ImageNetR, _WORDNET_IDS)}
         return {name: self._shifted(*source) for name, source in sources.items()}
@@ -64,7 +64,7 @@ class ImageNet86(_WithShifts, ImageNet):
         return {folder: present[folder] for folder in _WORDNET_IDS}
 
     def stored_shots(self, shots: int, seed: int) -> None:
-        """CoOp's draws in this folder are of all 1,000 classes."""
+        """None, because CoOp's few-shot caches in this folder cover all 1,000 classes."""
 
 
 @DATASET_REGISTRY.register()
@@ -87,7 +87,7 @@ class ImageNet32(_WithShifts):
         return {"train": [item for batch in batches for item in batch], "val": test, "test": test}
 
     def _find(self, name: str) -> Path:
-        """Unpacking may have put it one folder down."""
+        """The file of this name, plain or .npz, which unpacking may have put one folder down."""
         patterns = (f"{folder}{name}{suffix}" for suffix in (".npz", "") for folder in ("", "*/"))
         if file := next((found for pattern in patterns for found in self.home.glob(pattern)), None):
             return file
@@ -95,7 +95,7 @@ class ImageNet32(_WithShifts):
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """Builds arrays, and runs nothing else."""
+    """Builds only NumPy arrays, so that the file cannot run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         builders = [("numpy", "ndarray"), ("numpy", "dtype"), ("_codecs", "encode")]

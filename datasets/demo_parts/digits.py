@@ -27,7 +27,7 @@ HUE_DEGREES = {
 DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 CLASS_NAMES = tuple(f"{hue} {digit}" for hue in HUE_DEGREES for digit in DIGIT_NAMES)
 
-# Neighbouring hues overlap, so that a client's own classes have something to teach it.
+# Neighbouring hues overlap, so that a client gains from learning its own classes.
 _HUE_JITTER_DEGREES = 10
 _BACKBONE_DIGITS_PER_VALUE = 60
 _PAINTINGS_PER_DIGIT = 5
@@ -41,7 +41,7 @@ class Digits:
 
 
 def split_digits() -> tuple[Digits, Digits]:
-    """The backbone's digits, and the clients'."""
+    """Two disjoint sets of digits: one to train the backbone, and one for the clients."""
     scans = load_digits()
     ink = np.stack([_enlarge(scan) for scan in scans.images])
     rng = generator("demo", "split")

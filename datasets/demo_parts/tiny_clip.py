@@ -25,7 +25,7 @@ from fed.utils.seeding import generator, seeded_torch
 
 _MODEL_CFG: dict[str, Any] = {
     "embed_dim": 64,
-    # With smaller patches, so short a training learns only the colour.
+    # With smaller patches, training this short learns only the colour.
     "vision_cfg": {"image_size": IMAGE_SIZE, "patch_size": 16, "width": 64, "head_width": 16, "layers": 2},
     "text_cfg": {"context_length": 77, "vocab_size": 49408, "width": 64, "heads": 4, "layers": 2},
 }

@@ -1,4 +1,4 @@
-"""Downloads. Each is fetched and unpacked in a hidden folder, and takes its real name only when whole."""
+"""Downloads. Each is fetched and unpacked in a hidden folder, and moved into place only when complete."""
 
 import io
 import json
@@ -23,19 +23,30 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Source:
+    """One download.
+
+    Args:
+        url: where it comes from.
+        gives: the files and folders that it adds to the dataset's folder.
+        archive: the archive's file name, or "" if the download is itself the file in `gives`.
+        md5: its checksum, if one is published.
+        within: the folder or inner archive, inside the archive, that holds `gives`.
+    """
+
     url: str
-    gives: tuple[str, ...]  # what it adds to the dataset's folder
-    archive: str = ""  # the archive's file name; without one, the download is itself the file it gives
+    gives: tuple[str, ...]
+    archive: str = ""
     md5: str | None = None
-    within: str = ""  # the folder or inner archive, inside the archive, that holds what it gives
+    within: str = ""
 
 
 def drive(file_id: str) -> str:
+    """The URL of a file on Google Drive."""
     return f"https://drive.google.com/file/d/{file_id}/view"
 
 
 def download(sources: Sequence[Source], folder: Path) -> None:
-    """Add to the folder whatever it lacks, in order. Nothing already there is replaced."""
+    """Download, in order, the sources that the folder lacks. Nothing already there is replaced."""
     staging = folder / ".fedprompt-download"
     for source in sources:
         if _is_present(source, folder):
@@ -57,15 +68,15 @@ def _is_present(source: Source, folder: Path) -> bool:
 
 
 def _stage(source: Source, folder: Path, staging: Path) -> Path:
-    """The folder that now holds what the source gives."""
+    """Fetch and unpack the source under `staging`, and return the folder that holds its files."""
     name = source.archive or source.gives[0]
     file = folder / name
-    if not check_integrity(file, source.md5):  # else the user has fetched it already
+    if not check_integrity(file, source.md5):  # a good copy that the user fetched is used instead
         file = staging / name
         _fetch(source, file, folder)
     try:
         if not source.archive:
-            if file.suffix == ".json":  # these have no published checksum
+            if file.suffix == ".json":  # split files have no published checksum, so check that they parse
                 json.loads(file.read_bytes())
             return staging
         content = _unpack(file, staging / "outer") / source.within

@@ -1,4 +1,4 @@
-"""What all datasets in a CoOp data folder share."""
+"""The base classes of datasets that lie in a data folder laid out as CoOp's is."""
 
 import logging
 from pathlib import Path
@@ -14,10 +14,10 @@ from fed.datasets.reading.splits import Splits, check_images, check_labels, read
 
 
 class Record(StoredDataset):
-    """A subclass says where its files lie and come from, and how they list the images."""
+    """A dataset in CoOp's data folder. A subclass declares its folders and sources, and implements `read`."""
 
-    folder: ClassVar[str]  # under the root
-    image_dir: ClassVar[str]  # under the folder
+    folder: ClassVar[str]  # the dataset's folder, under the data folder
+    image_dir: ClassVar[str]  # the images' folder, under `folder`
     sources: ClassVar[tuple[Source, ...]]
     downloadable: ClassVar[bool] = True  # False where a source is dead, or behind a form
 
@@ -25,18 +25,21 @@ class Record(StoredDataset):
         self.load(data_root(cfg))
 
     def read(self) -> Splits:
+        """List the images of each split. `self.home` is the dataset's folder, and `self.images` that of its images."""
         raise NotImplementedError
 
     @classmethod
     def at(cls, root: Path) -> Self:
+        """Load the dataset from this data folder, without a config."""
         dataset = cls.__new__(cls)
         dataset.load(root)
         return dataset
 
     def load(self, root: Path) -> None:
+        """Read and check the splits under the data folder `root`."""
         self.home = root.absolute() / self.folder
         self.images = self.home / self.image_dir
-        self.origin = self.home  # what to blame for a bad list
+        self.origin = self.home  # the file or folder that errors about the splits name
         cure = f"`fedprompt data download {self.title}` " + ("fetches it" if self.downloadable else "says where it is")
         if not self.home.is_dir():
             raise UserError(f"there is no {self.home}; set DATA to the folder that holds {self.folder}/, or {cure}")
@@ -50,6 +53,7 @@ class Record(StoredDataset):
         super().__init__(splits["train"], val=splits["val"], test=splits["test"])
 
     def describe_missing(self, file: str) -> str:
+        """The start of the error for a file that `read` could not find."""
         return f"{file} is missing"
 
     def stored_shots(self, shots: int, seed: int) -> tuple[list[Datum], list[Datum]] | None:
@@ -83,11 +87,12 @@ class Record(StoredDataset):
 
 
 class SplitFileRecord(Record):
-    """CoOp's split file alone decides labels, names and order. Without it, the raw data gets a seeded split."""
+    """A dataset whose labels, names and order come from CoOp's split file, or from `read_raw` if that is absent."""
 
     split_file: ClassVar[str]
 
     def read_raw(self) -> Splits:
+        """Make splits from the dataset's own files, with a fixed seed."""
         raise NotImplementedError
 
     def read(self) -> Splits:
@@ -105,5 +110,5 @@ class SplitFileRecord(Record):
         return f"{self.home / self.split_file} is missing, and so is {file}, from which a split could be made"
 
     def stored_shots(self, shots: int, seed: int) -> tuple[list[Datum], list[Datum]] | None:
-        # A cache was drawn from a split file, so it has nothing to do with a split of ours.
+        # CoOp drew its few-shot cache from the split file, so the cache does not apply to a split that we made.
         return super().stored_shots(shots, seed) if self.official_split else None

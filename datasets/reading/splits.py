@@ -1,4 +1,4 @@
-"""Train, val and test lists: read from a split file or made up, and checked."""
+"""Train, val and test lists: reading them from a split file, making them with a fixed seed, and checking them."""
 
 import json
 import os
@@ -20,7 +20,7 @@ def seeded_split(items: list[Datum]) -> Splits:
     for group in by_label(items).values():
         rng.shuffle(group)
         train = max(1, round(0.5 * len(group)))
-        val = train + (round(0.2 * len(group)) if len(group) > 3 else 0)  # or none would be left to test
+        val = train + (round(0.2 * len(group)) if len(group) > 3 else 0)  # a smaller class needs the rest for test
         for split, part in zip(splits.values(), (group[:train], group[train:val], group[val:]), strict=True):
             split += part
     return splits
@@ -39,6 +39,7 @@ def seeded_val(trainval: list[Datum], test: list[Datum]) -> Splits:
 
 
 def read_split_file(path: Path, images: Path) -> Splits:
+    """Read one of CoOp's JSON split files, whose paths are relative to `images`."""
     try:
         lists = json.loads(path.read_bytes())
         return {name: [_item(row, images) for row in lists[name]] for name in _NAMES}
@@ -57,6 +58,7 @@ def _item(row: object, images: Path) -> Datum:
 
 
 def check_labels(splits: Splits, origin: Path) -> None:
+    """Refuse empty splits, classes with no training image, and gaps in the labels. Errors name `origin`."""
     for name in ("test", "train"):
         if not splits[name]:
             raise UserError(f"{origin} gives no {name} images; restore it, or add some")
@@ -75,6 +77,7 @@ def check_labels(splits: Splits, origin: Path) -> None:
 
 
 def check_images(splits: Splits, origin: Path) -> None:
+    """Refuse splits that list a missing file. The error names `origin`, the source of the list."""
     if missing := [item.impath for items in splits.values() for item in items if not Path(item.impath).is_file()]:
         others = f" (as are {len(missing) - 1} more)" if len(missing) > 1 else ""
         raise UserError(f"{origin} names {missing[0]}, which is missing{others}; unpack the images again")

@@ -1,4 +1,4 @@
-"""The tables that users write: of images and their labels, and of class names."""
+"""Reads the tables that users write: lists of labelled images, and class names."""
 
 import csv
 import io
@@ -21,30 +21,31 @@ log = logging.getLogger(__name__)
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", "")
 
 _DELIMITERS = ",;\t|"
-_HEADINGS = {  # the first that a table has is taken
+_HEADINGS = {  # the accepted headings for each column, in order of preference
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
     "label": ("label", "class", "classname", "category"),
     "site": ("site", "client"),
     "split": ("split", "set", "subset"),
 }
 
-Rows = dict[int, list[str]]  # by line
+Rows = dict[int, list[str]]  # cells by line number
 
 
 class _Parsed(NamedTuple):
-    """Under one delimiter. A fault matters only once that has proved to be the table's."""
+    """A table parsed with one candidate delimiter. `fault` is reported only if that delimiter is chosen."""
 
     rows: Rows
     fault: str = ""
 
     def whole(self) -> Rows:
+        """The rows, or a UserError if parsing stopped early."""
         if self.fault:
             raise UserError(self.fault)
         return self.rows
 
 
 def read_image_table(file: Path) -> list[Entry]:
-    """In order of path, whatever the order of the rows. A relative path starts at the table's folder."""
+    """The images that a table lists, sorted by path. Relative paths start at the table's folder."""
     rows, columns = _under_headings(file)
     found: dict[Path, tuple[int, Entry]] = {}
     for line, row in rows.items():
@@ -64,7 +65,10 @@ def read_image_table(file: Path) -> list[Entry]:
 
 
 def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
-    """YAML or JSON, or else two columns. Lines above the first that names one of the labels are headings."""
+    """The class name for each label, from a YAML or JSON mapping or a table of two columns.
+
+    In a table, the lines before the first one that starts with one of `labels` are skipped as headings.
+    """
     known = set(map(spelling_aside, labels))
     if file.suffix.lower() in (".yaml", ".yml", ".json"):
         tree = load_yaml(file, as_text=True)
@@ -74,7 +78,7 @@ def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
     else:
         text = read_text(file, "the table of class names")
         tables = [_parse(file, text, delimiter) for delimiter in _DELIMITERS]
-        rows = max(tables, key=lambda one: len(_naming(one.rows, known))).whole()
+        rows = max(tables, key=lambda parsed: len(_naming(parsed.rows, known))).whole()
         first = min(_naming(rows, known), default=0)
         data = {line: row for line, row in rows.items() if line >= first}
         _require_width(file, data, max([2, *(len(row) for line, row in rows.items() if line < first)]))
@@ -91,11 +95,12 @@ def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
 
 
 def _naming(rows: Rows, known: set[str]) -> list[int]:
+    """The numbers of the lines that give a name to a known label."""
     return [line for line, row in rows.items() if len(row) > 1 and spelling_aside(row[0]) in known]
 
 
 def _under_headings(file: Path) -> tuple[Rows, dict[str, int]]:
-    """The rows of data, and where each column is. Two columns need no headings."""
+    """The data rows, and each column's index. A table of just paths and labels needs no headings."""
     text = read_text(file, "the table")
     tables = [_parse(file, text, delimiter) for delimiter in _DELIMITERS]
     for table in tables:
@@ -116,8 +121,11 @@ def _under_headings(file: Path) -> tuple[Rows, dict[str, int]]:
 
 def _columns(row: list[str]) -> dict[str, int]:
     headings = [re.sub(r"[\W_]", "", cell.casefold()) for cell in row]
-    places = {name: [headings.index(one) for one in usual if one in headings] for name, usual in _HEADINGS.items()}
-    return {name: found[0] for name, found in places.items() if found}
+    columns = {}
+    for name, accepted in _HEADINGS.items():
+        if present := [heading for heading in accepted if heading in headings]:
+            columns[name] = headings.index(present[0])
+    return columns
 
 
 def _require_width(file: Path, rows: Rows, width: int) -> None:
@@ -127,7 +135,7 @@ def _require_width(file: Path, rows: Rows, width: int) -> None:
 
 
 def _parse(file: Path, text: str, delimiter: str) -> _Parsed:
-    """The rows that hold something, without the empty cells at their ends."""
+    """The rows that are not blank, without trailing empty cells."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True, strict=True)
     rows: Rows = {}
     line = 1
@@ -136,7 +144,8 @@ def _parse(file: Path, text: str, delimiter: str) -> _Parsed:
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
-            rows |= {line: cells} if cells else {}
+            if cells:
+                rows[line] = cells
             line = reader.line_num + 1
     except csv.Error as error:
         return _Parsed(rows, f"line {line} of {file} has a stray quote ({error}); remove it, or quote the whole cell")
@@ -144,7 +153,7 @@ def _parse(file: Path, text: str, delimiter: str) -> _Parsed:
 
 
 def _located(folder: Path, written: str) -> Path:
-    """A table may come from a system with other slashes or accents."""
+    """The file that a cell names, allowing for another system's slashes and Unicode form."""
     slashed = written.replace("\\", "/")
     spellings = written, slashed, composed(slashed), unicodedata.normalize("NFD", slashed)
     paths = [folder / spelling for spelling in spellings]

@@ -1,4 +1,4 @@
-"""The datasets' own annotations, read with the labels and names that CoOp gives them."""
+"""Reads each dataset's own label files, giving the labels and class names that CoOp gives."""
 
 import json
 import os
@@ -39,10 +39,12 @@ def _matlab(path: Path, variable: str) -> Any:
 
 
 def subfolders(folder: Path) -> list[str]:
+    """The sorted names of the subfolders, except hidden ones."""
     return sorted(path.name for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
 
 
 def class_images(folder: Path, label: int, name: str) -> list[Datum]:
+    """The images in one class's folder, in order of name."""
     files = sorted(os.listdir(folder))  # noqa: PTH208  (a Path for each of ImageNet's images takes seconds)
     images = [file for file in files if file.lower().endswith(_IMAGE_SUFFIXES) and not file.startswith(".")]
     if not images:
@@ -51,6 +53,7 @@ def class_images(folder: Path, label: int, name: str) -> list[Datum]:
 
 
 def class_folders(images: Path, renamed: Mapping[str, str], skipped: Collection[str]) -> list[Datum]:
+    """One class for each subfolder that is not `skipped`, named after its folder unless `renamed`."""
     names = [name for name in subfolders(images) if name not in skipped]
     return [
         item for label, name in enumerate(names) for item in class_images(images / name, label, renamed.get(name, name))
@@ -58,6 +61,7 @@ def class_folders(images: Path, renamed: Mapping[str, str], skipped: Collection[
 
 
 def flowers(home: Path, images: Path) -> list[Datum]:
+    """Oxford Flowers, from imagelabels.mat and cat_to_name.json in `home`."""
     labels, file = _matlab(home / "imagelabels.mat", "labels"), home / "cat_to_name.json"
     with _parsing(file):
         names = json.loads(file.read_bytes())
@@ -68,6 +72,7 @@ def flowers(home: Path, images: Path) -> list[Datum]:
 
 
 def pets(file: Path, images: Path) -> list[Datum]:
+    """Oxford Pets, from a list with lines such as `Maine_Coon_1 1 1 1`."""
     with _parsing(file):
         return [
             Datum(str(images / f"{stem}.jpg"), int(label) - 1, classname=stem.rpartition("_")[0].lower())
@@ -76,6 +81,7 @@ def pets(file: Path, images: Path) -> list[Datum]:
 
 
 def cars(file: Path, images: Path, meta: Path) -> list[Datum]:
+    """Stanford Cars, from its MATLAB files. The year moves to the front of each class name."""
     models = (str(entry[0]).rpartition(" ") for entry in _matlab(meta, "class_names"))
     names = [f"{year} {model}" for model, _, year in models]
     with _parsing(file):
@@ -84,6 +90,7 @@ def cars(file: Path, images: Path, meta: Path) -> list[Datum]:
 
 
 def scenes(file: Path, images: Path, classes: Path) -> list[Datum]:
+    """SUN397, from a list of paths. /a/apartment_building/outdoor is named "outdoor apartment_building"."""
     labels = {scene: label for label, scene in enumerate(_lines(classes))}
     items = []
     with _parsing(file):
@@ -95,6 +102,7 @@ def scenes(file: Path, images: Path, classes: Path) -> list[Datum]:
 
 
 def actions(file: Path, images: Path, classes: Path) -> list[Datum]:
+    """UCF101, from a list of videos. ApplyEyeMakeup is named "Apply_Eye_Makeup"."""
     with _parsing(classes):
         labels = {action: int(number) - 1 for number, action in map(str.split, _lines(classes))}
     items = []
@@ -107,6 +115,7 @@ def actions(file: Path, images: Path, classes: Path) -> list[Datum]:
 
 
 def aircraft(file: Path, images: Path, classes: Path) -> list[Datum]:
+    """FGVC Aircraft, from a list of image numbers and variants."""
     labels = {variant: label for label, variant in enumerate(_lines(classes))}
     with _parsing(file):
         rows = (line.split(" ", 1) for line in _lines(file))
@@ -114,5 +123,6 @@ def aircraft(file: Path, images: Path, classes: Path) -> list[Datum]:
 
 
 def wordnet_names(file: Path) -> dict[str, str]:
+    """ImageNet's class names by WordNet id, from CoOp's classnames.txt."""
     with _parsing(file):
         return dict(line.split(" ", 1) for line in _lines(file))
