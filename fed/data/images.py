@@ -131,7 +131,8 @@ def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str =
 
 
 def _is_large_unread_file(item: Datum) -> bool:
-    if getattr(item, "pixels", None) is not None or getattr(item, "identity", ""):
+    identity: str = getattr(item, "identity", "")  # Dassl's Datum has neither attribute
+    if identity or getattr(item, "pixels", None) is not None:
         return False
     try:
         return Path(item.impath).stat().st_size >= _SMALLEST_THREADED_BYTES
