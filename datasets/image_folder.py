@@ -1,7 +1,7 @@
 """A user's own images: in folders, or listed in a table."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,8 +16,6 @@ from fed.datasets.reading.splits import Splits, seeded_split
 from fed.datasets.reading.tables import TABLE_SUFFIXES, read_class_names, read_image_table
 from fed.utils.limits import check_classes, check_clients
 from fed.utils.text import a_few, printable
-
-__all__ = ["ImageFolder"]
 
 log = logging.getLogger(__name__)
 
@@ -34,35 +32,47 @@ class ImageFolder(DatasetBase):
             raise UserError("ImageFolder needs a folder or a CSV file; pass its path as --dataset")
         layout = keys.LAYOUT or ("sites" if cfg.FED.PARTITION == "domain" else "")
         self.read(Path(keys.ROOT).expanduser(), layout, keys.CLASS_NAMES, keys.SKIP_UNREADABLE)
-        log.info(self._understood())
+        log.info(self._summary())
 
     def read(self, root: Path, layout: str = "", class_names: str = "", skip: bool = False) -> None:
+        """Find and check the images, and fill in the splits.
+
+        Args:
+            root: a folder, or a table of paths and labels.
+            layout: "classes" or "sites" for what the first level of folders is, or "" to infer it.
+            class_names: a file that maps labels to class names, if any.
+            skip: leave out unreadable images, instead of raising a UserError.
+        """
         self.title = root.resolve().name if root.is_dir() else root.stem
         entries = _with_sites_spelt_alike(_entries(root, layout))
-        check_classes(len({entry.label for entry in entries}), root)
-        check_clients(len({entry.site for entry in entries}), root)
         labels = {entry.label for entry in entries}
+        check_classes(len(labels), root)
+        check_clients(len({entry.site for entry in entries}), root)
         table = read_class_names(Path(class_names).expanduser(), labels) if class_names and labels else {}
         pictures = read_pictures(
             [Datum(str(entry.path)) for entry in entries], skip, "set DATASET.SKIP_UNREADABLE True"
         )
-        identities = {entry: picture.identity for entry, picture in zip(entries, pictures, strict=True) if picture}
-        places = {(entry.site, entry.split, entry.label) for entry in identities}
+        readable = [(entry, picture) for entry, picture in zip(entries, pictures, strict=True) if picture]
+        # A spelling counts once for each site and split that uses it, however many images they hold.
+        places = {(entry.site, entry.split, entry.label) for entry, _ in readable}
         numbers, self._names = name_classes(Counter(label for *_, label in places), table)
         if len(self._names) < 2:
             raise UserError(f"{root} has images of {len(self._names)} classes; it needs two or more, as in CLASS/IMAGE")
-        by_site: dict[str, Splits] = defaultdict(lambda: {"train": [], "val": [], "test": []})
-        for entry in sorted(identities, key=lambda entry: (entry.site, numbers[entry.label])):
+        sites = sorted({site for site, *_ in places})
+        domains = {site: domain for domain, site in enumerate(sites)}
+        by_site: dict[str, Splits] = {site: {"train": [], "val": [], "test": []} for site in sites}
+        for entry, picture in sorted(readable, key=lambda pair: numbers[pair[0].label]):
             label = numbers[entry.label]
-            item = Datum(str(entry.path), label, classname=self._names[label], identity=identities[entry])
+            item = Datum(str(entry.path), label, domains[entry.site], self._names[label], identity=picture.identity)
             by_site[entry.site][entry.split or "train"].append(item)
-        self.site_names = list(by_site) if len(by_site) > 1 else ()
+        self.site_names = sites if len(sites) > 1 else ()
         super().__init__()
-        for number, splits in enumerate(by_site.values()):
-            self._add({split: [replace(item, domain=number) for item in items] for split, items in splits.items()})
+        for splits in by_site.values():
+            self._add(splits)
 
     def _add(self, splits: Splits) -> None:
-        if not splits["test"] and splits["val"]:  # as in ImageNet, val/ is then what is scored
+        """Add one site's images, making a split for a site that has no test images."""
+        if not splits["test"] and splits["val"]:  # val/ then serves as the test set, as in ImageNet
             splits["test"], splits["val"] = splits["val"], []
         if not splits["test"]:
             self.official_split = False
@@ -71,16 +81,18 @@ class ImageFolder(DatasetBase):
         self.val += splits["val"]
         self.test += splits["test"]
 
-    def _understood(self) -> str:
+    def _summary(self) -> str:
+        """A summary of the sites, splits and classes, so that the user can see how the data was read."""
         splits = self.train_x, self.val, self.test
         items = [item for split in splits for item in split]
         sizes = [Counter(item.domain for item in split) for split in splits]
-        held = Counter(domain for domain, _ in {(item.domain, item.label) for item in items})
+        class_counts = Counter(domain for domain, _ in {(item.domain, item.label) for item in items})
         rows = [
-            [printable(site), held[number], *(size[number] for size in sizes)]
+            [printable(site), class_counts[number], *(size[number] for size in sizes)]
             for number, site in enumerate(self.site_names or ["all"])
         ]
-        counts, at_sites = Counter(item.label for item in items), f" at {len(rows)} sites" if self.site_names else ""
+        counts = Counter(item.label for item in items)
+        at_sites = f" at {len(rows)} sites" if self.site_names else ""
         classes = a_few((f"{name} ({counts[label]})" for label, name in enumerate(self._names)), _CLASSES_SHOWN)
         return (
             f"{printable(self.title)} holds {len(items):,} images of {len(counts):,} classes{at_sites}.\n"
@@ -90,13 +102,15 @@ class ImageFolder(DatasetBase):
 
 
 def _with_sites_spelt_alike(entries: list[Entry]) -> list[Entry]:
+    """Merge sites whose names differ only in spelling, under the most used spelling."""
     usual: dict[str, str] = {}
     spellings = {}
     for site, _ in Counter(entry.site for entry in entries).most_common():
         spellings[site] = usual.setdefault(spelling_aside(site), site)
         if spellings[site] != site:
             log.warning(f"The site {spellings[site]!r} is also spelt {site!r}; they are taken as one.")
-    return [replace(entry, site=spellings[entry.site]) for entry in entries]
+    respelt = {site for site, spelling in spellings.items() if spelling != site}
+    return [replace(entry, site=spellings[entry.site]) if entry.site in respelt else entry for entry in entries]
 
 
 def _entries(root: Path, layout: str) -> list[Entry]:

@@ -1,7 +1,8 @@
-"""Downloads. Each is fetched and unpacked in a hidden folder, and takes its real name only when whole."""
+"""Downloads. Each is fetched and unpacked in a hidden folder, and moved into place only when complete."""
 
 import io
 import json
+import logging
 import shutil
 import sys
 import tarfile
@@ -16,24 +17,36 @@ from filelock import FileLock
 from torchvision.datasets.utils import check_integrity, download_url
 
 from fed import UserError
-from fed.utils.progress import progress
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Source:
+    """One download.
+
+    Args:
+        url: where it comes from.
+        gives: the files and folders that it adds to the dataset's folder.
+        archive: the archive's file name, or "" if the download is itself the file in `gives`.
+        md5: its checksum, if one is published.
+        within: the folder or inner archive, inside the archive, that holds `gives`.
+    """
+
     url: str
-    gives: tuple[str, ...]  # what it adds to the dataset's folder
-    archive: str = ""  # the archive's file name; without one, the download is itself the file it gives
+    gives: tuple[str, ...]
+    archive: str = ""
     md5: str | None = None
-    within: str = ""  # the folder or inner archive, inside the archive, that holds what it gives
+    within: str = ""
 
 
 def drive(file_id: str) -> str:
+    """The URL of a file on Google Drive."""
     return f"https://drive.google.com/file/d/{file_id}/view"
 
 
 def download(sources: Sequence[Source], folder: Path) -> None:
-    """Add to the folder whatever it lacks, in order. Nothing already there is replaced."""
+    """Download, in order, the sources that the folder lacks. Nothing already there is replaced."""
     staging = folder / ".fedprompt-download"
     for source in sources:
         if _is_present(source, folder):
@@ -55,20 +68,20 @@ def _is_present(source: Source, folder: Path) -> bool:
 
 
 def _stage(source: Source, folder: Path, staging: Path) -> Path:
-    """The folder that now holds what the source gives."""
+    """Fetch and unpack the source under `staging`, and return the folder that holds its files."""
     name = source.archive or source.gives[0]
     file = folder / name
-    if not check_integrity(file, source.md5):  # else the user has fetched it already
+    if not check_integrity(file, source.md5):  # a good copy that the user fetched is used instead
         file = staging / name
         _fetch(source, file, folder)
     try:
         if not source.archive:
-            if file.suffix == ".json":  # these have no published checksum
+            if file.suffix == ".json":  # split files have no published checksum, so check that they parse
                 json.loads(file.read_bytes())
             return staging
         content = _unpack(file, staging / "outer") / source.within
         return _unpack(content, staging / "inner") if content.is_file() else content
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+    except (shutil.ReadError, tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise UserError(
             f"{name} from {source.url} is damaged or unsafe to unpack ({error}); "
             f"try again, or put a good copy in {folder}"
@@ -87,13 +100,11 @@ def _fetch(source: Source, file: Path, folder: Path) -> None:
 
 
 def _unpack(archive: Path, target: Path) -> Path:
-    description = f"Unpacking {archive.name}"
+    log.info(f"Unpacking {archive.name}")
     if archive.suffix == ".zip":
-        with zipfile.ZipFile(archive) as zipped:  # it makes no links, and keeps every name inside the target
-            zipped.extractall(target, progress(description, "file", zipped.infolist()))
+        shutil.unpack_archive(archive, target)  # makes no links, and skips names that lead out of the target
     elif hasattr(tarfile, "data_filter"):
-        with tarfile.open(archive) as tar:
-            tar.extractall(target, progress(description, "file", tar), filter="data")
+        shutil.unpack_archive(archive, target, "tar", filter="data")  # "tar" detects any compression
     else:
         raise UserError(f"unpacking {archive.name} safely needs Python 3.11.4 or later; upgrade, or unpack it yourself")
     return target

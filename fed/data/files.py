@@ -1,6 +1,7 @@
-"""Finds the images in a folder as people keep it."""
+"""Finds the images in a user's folder, passing over hidden files and other clutter."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,8 +24,8 @@ _SYSTEM_FOLDERS = (
 )
 _SIGNED_FORMATS = ("AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "TIFF", "WEBP")  # known by their first bytes
 _FORMATS = (*_SIGNED_FORMATS, "PPM", "TGA")
-# Photographs that Pillow may lack a plug-in for. They count as images, so that they stop a run until that is settled.
-_OF_PLUG_INS = (".heic", ".heif", ".hif", ".avif", ".jxl")
+# Pillow may lack a plug-in for these. They still count as images, so a run stops instead of silently omitting them.
+_PLUG_IN_SUFFIXES = (".heic", ".heif", ".hif", ".avif", ".jxl")
 # Camera raw files, drawings, scans and Windows' shortcuts, which often lie beside the images made from them.
 _NEVER_READ = re.compile(
     r"\.(3fr|arw|cr2|cr3|dng|nef|nrw|orf|pef|raf|raw|rw2|srw|x3f"
@@ -33,26 +34,42 @@ _NEVER_READ = re.compile(
 
 
 def image_suffixes() -> set[str]:
-    return {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}.union(_OF_PLUG_INS)
+    """The lower-case file suffixes that count as images."""
+    readable = {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
+    return readable.union(_PLUG_IN_SUFFIXES)
 
 
-def visible(folder: Path) -> list[Path]:
-    paths = (path for path in folder.iterdir() if path.name[0] != "." and path.name not in _SYSTEM_FOLDERS)
-    return sorted(paths, key=lambda path: (composed(path.name), path.name))
+def visible_folders(folder: Path) -> list[Path]:
+    """The subfolders in order of name, except hidden and system ones."""
+    return [folder / entry.name for entry in _visible_entries(folder) if _is_folder(entry)]
 
 
 def find_images(folder: Path) -> list[Path]:
-    """At any depth, in order of name. Whatever else might be taken for an image gets a notice."""
+    """The images at any depth, in order of name. Warns of each other file that looks like an image."""
     return list(_walk(folder, image_suffixes(), (folder.resolve(), *folder.resolve().parents)))
 
 
 def passed_over(path: Path, why: str) -> None:
+    """Warn that `path` is not read. `why` ends the sentence."""
     log.warning(f"Not read: {printable(path)}, {why}.")
 
 
+def _visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as listing:  # unlike iterdir, it tells files from folders with no system call for each
+        entries = [entry for entry in listing if entry.name[0] != "." and entry.name not in _SYSTEM_FOLDERS]
+    return sorted(entries, key=lambda entry: (composed(entry.name), entry.name))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    # A DirEntry raises on a loop of links, where a Path answers False.
+    return Path(entry).is_dir() if entry.is_symlink() else entry.is_dir()
+
+
 def _walk(folder: Path, suffixes: set[str], above: tuple[Path, ...]) -> Iterator[Path]:
-    for path in visible(folder):
-        if not path.is_dir():
+    """`above` holds the real paths of this folder and those around it, to detect loops of links."""
+    for entry in _visible_entries(folder):
+        path = folder / entry.name
+        if not _is_folder(entry):
             if path.suffix.lower() in suffixes:
                 yield path
             elif why := _like_an_image(path):
@@ -64,6 +81,7 @@ def _walk(folder: Path, suffixes: set[str], above: tuple[Path, ...]) -> Iterator
 
 
 def _like_an_image(path: Path) -> str:
+    """Why a file without an image suffix deserves a warning, or "" if it does not."""
     if not path.is_file():
         return "a link to nothing" if path.is_symlink() else ""
     if _NEVER_READ.fullmatch(path.suffix.lower()):
