@@ -11,7 +11,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from fed.data.data_folder import data_folder, describe_datasets, download_datasets
+    from fed.utils.log import Log
 
     root = data_folder(args.root)
-    for text in download_datasets(args.names, root) if args.action else [describe_datasets(root)]:
-        print(text)
+    if not args.action:
+        print(describe_datasets(root))
+        return
+    with Log().listening():
+        for text in download_datasets(args.names, root):
+            print(text)
