@@ -1,22 +1,23 @@
 """A server and its sites as real processes on loopback, and the same sites in a simulation."""
 
 import json
-import os
-import subprocess
-import sys
 import time
 from contextlib import suppress
+from unittest import mock
 from uuid import uuid4
 
 import psutil
 import torch
+from forking import start
 
 from fed.cli.main import main
+from fed.federation.trainer_pool import TrainerPool
 from fed.remote.processes import free_port
 from fed.utils.tensor_files import read_tensors
-from support import CLASSES, ROOT, stored_tensors, write_images
+from support import CLASSES, FEW_ITERATIONS, stored_tensors, write_images
 
 SMALL = "SEED 1 OPTIM.LR 0.01 TTA.VIEWS 4 DATALOADER.TRAIN_X.BATCH_SIZE 8 TRAINER.PFEDMOAP.GATE_HEADS 2".split()  # noqa: SIM905
+SMALL += map(str, FEW_ITERATIONS)
 _PATIENCE = 200
 
 
@@ -28,8 +29,10 @@ def write_sites(folder, sites=("north", "south")):
 
 
 def simulate(data, backbone, output, *keys):
+    """Its clients step in turn, as sites do. Stepping together rounds differently, and training magnifies that."""
     places = ["--dataset", data, "--backbone", backbone, "--output-dir", output]
-    main(["train", *map(str, [*places, *SMALL, *keys])])
+    with mock.patch.object(TrainerPool, "cohort_size", return_value=1):
+        main(["train", *map(str, [*places, *SMALL, *keys])])
     return results_of(output)
 
 
@@ -45,7 +48,7 @@ def assert_same_tensors(server, sites, simulation):
     for site in sites:
         found |= {key: tensor for key, tensor in stored_tensors(site).items() if "/clients/" in key}
     assert found
-    torch.testing.assert_close(found, stored_tensors(simulation), rtol=0, atol=1e-5)
+    torch.testing.assert_close(found, stored_tensors(simulation), rtol=0, atol=0)
 
 
 def until(condition, what):
@@ -64,33 +67,33 @@ class Command:
         if code:
             console.with_suffix(".py").write_text(code)
             words = [*words, "--import", console.with_suffix(".py")]
-        environment = os.environ | {"PYTHONPATH": str(ROOT), "STARTED_BY_TEST": self._mark}
-        with console.open("wb") as file:
-            command = [sys.executable, "-m", "fed", *map(str, words)]
-            self.process = subprocess.Popen(command, stdout=file, stderr=file, env=environment, cwd=console.parent)
+        self.process = start(words, console, STARTED_BY_TEST=self._mark)
 
     @property
     def output(self):
         return self.console.read_text()
 
     def says(self, words):
-        until(lambda: words in self.output or self.process.poll() is not None, repr(words))
+        until(lambda: words in self.output or not self.process.is_alive(), repr(words))
         assert words in self.output
 
     def ends(self, status=0):
-        assert self.process.wait(_PATIENCE) == status, self.output
+        self.process.join(_PATIENCE)
+        assert self.process.exitcode == status, self.output
         assert "Traceback" not in self.output
         assert not self.processes()
 
     def processes(self):
         everything = psutil.process_iter(["environ"])
-        return [one for one in everything if (one.info["environ"] or {}).get("STARTED_BY_TEST") == self._mark]
+        marked = {one for one in everything if (one.info["environ"] or {}).get("STARTED_BY_TEST") == self._mark}
+        # The system shows the environment with which a process began, so the fork itself has no mark.
+        return marked | ({psutil.Process(self.process.pid)} if self.process.is_alive() else set())
 
     def lose_power(self):
         for process in self.processes():
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        self.process.wait()
+        self.process.join()
 
 
 class Machines:

@@ -29,6 +29,8 @@ from fed.testing.tiny import (  # noqa: F401
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample data and mini-clip in ../shared")
+# FedOTP's hundred iterations would be most of a small run.
+FEW_ITERATIONS = ["TRAINER.FEDOTP.MAX_ITER", 5]
 
 
 def load_own(path, **keys):

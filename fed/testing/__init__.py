@@ -1,4 +1,4 @@
-"""The contract tests. `from fed.testing import TestContract` in a pytest file runs them on all that you register."""
+"""The contract tests. `from fed.testing import TestContract` in a pytest file runs them on the classes you register."""
 
 import pytest as _pytest
 
@@ -13,5 +13,24 @@ __all__ = ["TestContract"]
 
 
 class TestContract(_TrainerContract, _AdapterContract, _DatasetContract):
+    """Tests every trainer, adapter and dataset that you have registered, on a tiny random CLIP and generated images.
+
+    Import it into a pytest file, after the module that registers your classes:
+
+        import my_methods
+        from fed.testing import TestContract
+
+    Each test runs once for each class, with its name as the test's id, so `pytest -k MyTrainer` picks one class.
+    The built-in classes are left out. All classes run with their default options.
+
+    - A trainer's loss falls while CLIP stays frozen. No prediction depends on the rest of its batch, and the
+      gradients of a batch's chunks add up to the batch's. Saving, loading and resuming change nothing. One client
+      with all the data equals centralised training. No personal tensor is uploaded.
+    - An adapter can reach no test label, leaves the prompts and CLIP unchanged, and carries nothing from one stream
+      to the next.
+    - A dataset's training and test splits share no image and do not depend on the seed. Every label has one name and
+      a training image, and a run scores all test images. The dataset is read from the folder that `DATA` names.
+    """
+
     def test_something_is_enrolled(self) -> None:
         assert any(_enrolled(ours=False).values()), "import the file that registers your class, here or in conftest.py"

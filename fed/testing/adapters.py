@@ -1,4 +1,4 @@
-"""What holds for every adapter."""
+"""The tests that every adapter must pass."""
 
 import gc
 import types
@@ -18,11 +18,17 @@ from fed.federation.client import Client
 from fed.testing.contract import Contract, Train
 from fed.testing.tiny import make_deployed, make_hook, make_stream, random_batch, stored_tensors
 from fed.testtime.hook import Hook
+from fed.utils.files import build_folder
 from fed.utils.tensor_files import Tensors
+
+FINE_TUNED = ["FED.FINETUNE_EPOCHS", "1"]  # so that each client has a local prompt
 
 
 def reachable(*roots: object) -> Iterable[object]:
-    """All the data that leads from these. Code is left out, since it leads to the whole program."""
+    """Every object that can be reached from the roots by following references.
+
+    The search stops at the backbone, and at classes, modules and functions, which refer to the whole program.
+    """
     seen: dict[int, object] = {}
     waiting = list(roots)
     while waiting:
@@ -43,10 +49,15 @@ class AdapterContract(Contract):
     def stream(self, clip: Backbone, images: Path, tmp_path: Path) -> Stream:
         return make_stream(clip, images, tmp_path)
 
+    @pytest.fixture
+    def trained(self, train: Train, tmp_path_factory: pytest.TempPathFactory) -> Path:
+        """A finished run with no adapter, which all adapters start from."""
+        folder = tmp_path_factory.getbasetemp() / "contract-run"
+        return build_folder(folder, lambda at: train(at, *FINE_TUNED))
+
     def test_it_sees_no_label_and_leaves_the_stored_prompts_alone(
-        self, train: Train, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, adapter: str
+        self, train: Train, trained: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, adapter: str
     ) -> None:
-        train("before", "TTA.METHODS", "")
         given, run = [], Hook.running
 
         def record(hook: Hook, *arguments: Any) -> object:
@@ -54,12 +65,12 @@ class AdapterContract(Contract):
             return run(hook, *arguments)
 
         monkeypatch.setattr(Hook, "running", record)
-        train("after", "TTA.METHODS", adapter, "--model-dir", tmp_path / "before")
-        assert len(given) == 3 * 4
+        train("after", *FINE_TUNED, "TTA.METHODS", adapter, "--model-dir", trained)
+        assert len(given) == 3 * 4  # clients × streams
         kinds = set(map(type, reachable(given)))
         assert Stream in kinds
         assert not any(issubclass(kind, Example | Datum | Client) for kind in kinds)
-        torch.testing.assert_close(*(stored_tensors(tmp_path / one) for one in ("before", "after")), rtol=0, atol=0)
+        torch.testing.assert_close(stored_tensors(trained), stored_tensors(tmp_path / "after"), rtol=0, atol=0)
 
     def test_nothing_carries_over_from_one_stream_to_the_next(
         self, model: Deployed, stream: Stream, adapter: str

@@ -1,4 +1,4 @@
-"""What holds for every dataset. It is read from the data folder that DATA names."""
+"""The tests that every dataset must pass. Datasets are read from the folder that DATA names."""
 
 import json
 from pathlib import Path

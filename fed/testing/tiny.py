@@ -32,10 +32,11 @@ tokenizer = cache(open_clip.SimpleTokenizer)
 
 
 def tiny_model(seed: int = 0, kind: Any = open_clip.CLIP, **text_cfg: Any) -> Any:
+    """A frozen open_clip model with random weights. It seeds torch's global generator."""
     torch.manual_seed(seed)
     model = kind(**{**TINY, "text_cfg": TINY["text_cfg"] | text_cfg}).eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
-        if name.endswith("bias"):  # they start at zero, which would hide a path that drops them
+        if name.endswith("bias"):  # biases start at zero, which would hide code that forgets to add them
             parameter.normal_(std=0.02)
     open_clip.set_model_preprocess_cfg(model, vars(open_clip.transform.PreprocessCfg(size=16)))
     return model
@@ -46,6 +47,7 @@ def tiny_backbone(seed: int = 0) -> Backbone:
 
 
 def write_backbone(folder: Path, seed: int = 0, **config: Any) -> Path:
+    """Save the tiny model as an open_clip folder. `config` joins its config file."""
     folder.mkdir(parents=True)
     save_file(tiny_model(seed).state_dict(), folder / "open_clip_model.safetensors")
     (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": TINY, **config}))
@@ -53,7 +55,7 @@ def write_backbone(folder: Path, seed: int = 0, **config: Any) -> Path:
 
 
 def write_images(folder: Path, classes: Sequence[str] = CLASSES, each: int = 20, seed: int = 0) -> Path:
-    """Each class is noise around a colour of its own."""
+    """Write a folder of `each` images for every class. They are noise around a colour that the class name decides."""
     rng = np.random.default_rng(seed)
     for name in classes:
         (folder / name).mkdir(parents=True)
@@ -64,7 +66,8 @@ def write_images(folder: Path, classes: Sequence[str] = CLASSES, each: int = 20,
     return folder
 
 
-def arguments(images: Path | str, backbone: Path, output: Path, *extra: object, trainer: str = "COTE") -> list[str]:
+def arguments(images: Path | str, backbone: Path, output: Path, *extra: object, trainer: str = "PromptFL") -> list[str]:
+    """The command line of a small run: three clients and three rounds, under BRFL. `extra` overrides any of it."""
     small = "PROTOCOL BRFL FED.NUM_CLIENTS 3 FED.ALPHA 0.5 FED.ROUNDS 3 OPTIM.MAX_EPOCH 3 OPTIM.LR 0.01 TTA.VIEWS 4"
     places = ["--dataset", images, "--backbone", backbone, "--output-dir", output]
     flags = ["train", "--trainer", trainer, "--seed", 1, *places]
@@ -72,13 +75,16 @@ def arguments(images: Path | str, backbone: Path, output: Path, *extra: object, 
     return [*map(str, flags), *small.split(), *map(str, extra)]
 
 
-def train(images: Path | str, backbone: Path, output: Path, *extra: object, trainer: str = "COTE") -> dict[str, Any]:
+def train(
+    images: Path | str, backbone: Path, output: Path, *extra: object, trainer: str = "PromptFL"
+) -> dict[str, Any]:
+    """Run the command that `arguments` gives, and return its results."""
     main(arguments(images, backbone, output, *extra, trainer=trainer))
     return json.loads((output / "results.json").read_text())
 
 
 def make_trainer(clip: Backbone, name: str, classnames: Sequence[str] = CLASSES, **options: Any) -> Trainer:
-    """A registered trainer with its default options, bar those given."""
+    """A registered trainer with its default options, except those given."""
     kind = TRAINER_REGISTRY.get(name)
     values = {key: option.default for key, option in kind.declared_options().items()}
     values |= {f"{kind.config_node()}.{key}": value for key, value in options.items()}
@@ -88,31 +94,34 @@ def make_trainer(clip: Backbone, name: str, classnames: Sequence[str] = CLASSES,
 
 
 def make_hook(name: str, **options: Any) -> Hook:
-    """A registered adapter with its default options, bar those given."""
+    """A registered adapter with its default options, except those given."""
     kind, chosen = ADAPTER_REGISTRY.get(name), {"TRAINER.NAME": "COTE", "DATASET.NAME": "ImageFolder"}
     cfg = resolve(chosen | {f"{kind.config_node()}.{key}": value for key, value in options.items()})
     return Hook(kind, node(cfg, kind.config_node()))
 
 
 def random_batch(clip: Backbone, images: int = 7) -> Batch:
+    """Random pixels, with their features, block means and patch tokens."""
     pixels = torch.randn(images, 3, *clip.image.size, generator=torch.Generator().manual_seed(1))
     parts = clip.image.encode_frozen(pixels, ["blocks", "patches"])
     return Batch.of(pixels=pixels, **{part: as_read(part, rows) for part, rows in parts.items()})
 
 
 def make_deployed(clip: Backbone) -> Deployed:
+    """What an adapter is given, with random global and local prompts."""
     generator, texts = torch.Generator().manual_seed(3), tuple(f"{name}." for name in CLASSES)
     shared, own = (Prompt(0.05 * torch.randn(4, clip.text.width, generator=generator), texts) for _ in range(2))
     return Deployed(clip, shared, own, clip_prompt(clip, "a photo of a {}, a thing.", CLASSES), lr=0.002, batch_size=4)
 
 
 def make_stream(clip: Backbone, images: Path, cache_folder: Path) -> Stream:
+    """A test stream of every fifth image in the folder."""
     pictures = [Picture.of(Datum(str(path))) for path in sorted(images.rglob("*.png"))[::5]]
     return Stream(pictures, ImageFeatures(clip, cache_folder), seed=1, views=20)
 
 
 def stir(trainer: Trainer) -> Trainer:
-    """Move every parameter off its start, where a zero may hide a mistake."""
+    """Add noise to every parameter, since one that starts at zero could hide a mistake."""
     with torch.no_grad():
         for parameter in trainer.parameters():
             parameter.add_(0.02 * torch.randn_like(parameter))
@@ -120,7 +129,7 @@ def stir(trainer: Trainer) -> Trainer:
 
 
 def stored_tensors(run: Path) -> Tensors:
-    """Everything that a finished run has learned."""
+    """A run's shared tensors, and each client's state and fine-tuned model, by `file:name`."""
     tensors: Tensors = {}
     for checkpoint in run.glob("*/checkpoint.safetensors"):
         files = [checkpoint, *checkpoint.parent.glob("clients/*/personalised.safetensors")]
@@ -132,6 +141,7 @@ def stored_tensors(run: Path) -> Tensors:
 
 
 def assert_same_run(one: Path, other: Path) -> None:
+    """Assert that two run folders hold exactly the same tensors, scores and rounds."""
     torch.testing.assert_close(stored_tensors(one), stored_tensors(other), rtol=0, atol=0)
     results = [json.loads((run / "results.json").read_text()) for run in (one, other)]
     for key in ("methods", "clients", "held_out", "rounds"):

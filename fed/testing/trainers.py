@@ -1,4 +1,4 @@
-"""What holds for every trainer."""
+"""The tests that every trainer must pass."""
 
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,19 @@ from fed.testing.contract import Contract, Train
 from fed.testing.tiny import CLASSES, assert_same_run, make_trainer, random_batch, stir, stored_tensors, tiny_backbone
 
 KNOWN, LABELS = Classes(CLASSES), torch.tensor([0, 1, 2, 3, 4, 5, 0])
-# The same for all, whatever their presets say.
-EVEN = ["FED.FINETUNE_EPOCHS", "0", "OPTIM.WARMUP_EPOCH", "0", "INPUT.TRANSFORMS", "()", "FED.CHECKPOINT_SECONDS", "0"]
-EVEN += ["TTA.METHODS", "", "TRAINER.ROWS", "", "PROTOCOL", "official", "FED.LOCAL_EPOCHS", "1"]
+# Settings that override each trainer's preset, so that all are tested alike. A client takes two full batches a round.
+SETTINGS = [
+    "FED.FINETUNE_EPOCHS",
+    "0",
+    "OPTIM.WARMUP_EPOCH",
+    "0",
+    "INPUT.TRANSFORMS",
+    "()",
+    "FED.CHECKPOINT_SECONDS",
+    "0",
+]
+SETTINGS += ["TTA.METHODS", "", "TRAINER.ROWS", "", "PROTOCOL", "official", "FED.LOCAL_EPOCHS", "1"]
+SETTINGS += ["DATALOADER.TRAIN_X.BATCH_SIZE", "4"]
 
 
 class TrainerContract(Contract):
@@ -43,7 +53,7 @@ class TrainerContract(Contract):
         alone = torch.cat([model.logits(state, KNOWN, batch[at : at + 1]) for at in range(len(batch))])
         torch.testing.assert_close(model.logits(state, KNOWN, batch), alone, rtol=0, atol=1e-4)
 
-    def test_it_says_truly_whether_adapters_can_follow_it(self, clip: Backbone, trainer_name: str) -> None:
+    def test_offers_prompt_says_whether_it_has_a_prompt(self, clip: Backbone, trainer_name: str) -> None:
         trainer = make_trainer(clip, trainer_name)
         assert trainer.offers_prompt(trainer.options) == (trainer.prompt(KNOWN) is not None)
 
@@ -65,16 +75,16 @@ class TrainerContract(Contract):
             return logits[-1]
 
         monkeypatch.setattr(TrainerPool, "logits", record)
-        train("first", *EVEN, trainer=learner)
+        train("first", *SETTINGS, trainer=learner)
         calls = len(logits)
         monkeypatch.setattr(Client, "fit", lambda *_: pytest.fail("trained again"))
-        train("loaded", *EVEN, "--model-dir", tmp_path / "first", "--eval-only", trainer=learner)
+        train("loaded", *SETTINGS, "--model-dir", tmp_path / "first", "--eval-only", trainer=learner)
         torch.testing.assert_close(logits[calls:], logits[:calls], rtol=0, atol=0)
 
     def test_a_resumed_run_equals_an_unbroken_one(
         self, train: Train, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, learner: str
     ) -> None:
-        train("unbroken", *EVEN, trainer=learner)
+        train("unbroken", *SETTINGS, trainer=learner)
         fit = Client.fit
 
         def stop_after_a_client_of_the_last_round(client: Client, message: Message) -> Routine[Message]:
@@ -85,14 +95,14 @@ class TrainerContract(Contract):
 
         with monkeypatch.context() as patch, pytest.raises(SystemExit):
             patch.setattr(Client, "fit", stop_after_a_client_of_the_last_round)
-            train("broken", *EVEN, trainer=learner)
-        train("broken", *EVEN, trainer=learner)
+            train("broken", *SETTINGS, trainer=learner)
+        train("broken", *SETTINGS, trainer=learner)
         assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
 
     def test_one_client_with_everything_equals_the_centralised_trainer(
         self, train: Train, tmp_path: Path, learner: str
     ) -> None:
-        one = [*EVEN, "FED.NUM_CLIENTS", 1, "DATALOADER.TRAIN_X.BATCH_SIZE", 100, "OPTIM.LR", 0.001]
+        one = [*SETTINGS, "FED.NUM_CLIENTS", 1, "DATALOADER.TRAIN_X.BATCH_SIZE", 100, "OPTIM.LR", 0.001]
         learned = {}
         for mode in ("centralised", "federated", "local"):
             train(mode, *one, "FED.MODE", mode, trainer=learner)
@@ -100,7 +110,7 @@ class TrainerContract(Contract):
             learned[mode] = {
                 key.removeprefix("personal/"): one for key, one in tensors.items() if "optimiser/" not in key
             }
-            learned[mode] = {key: learned[mode][key] for key in learned["centralised"]}  # a server may keep more
+            learned[mode] = {key: learned[mode][key] for key in learned["centralised"]}  # a server may store others
         assert learned["centralised"]
         torch.testing.assert_close(learned["federated"], learned["centralised"], rtol=0, atol=1e-5)
         torch.testing.assert_close(learned["local"], learned["centralised"], rtol=0, atol=1e-5)
@@ -117,7 +127,7 @@ class TrainerContract(Contract):
             return replies
 
         monkeypatch.setattr(InProcess, "call", listen)
-        train("run", *EVEN, "FED.MODE", "federated", "FED.FINETUNE_EPOCHS", 1, trainer=learner)
+        train("run", *SETTINGS, "FED.MODE", "federated", "FED.FINETUNE_EPOCHS", 1, trainer=learner)
         trainer = make_trainer(clip, learner)
         learned = [key for key, parameter in trainer.named_parameters() if parameter.requires_grad]
         assert heard == {key for key in learned if key.split(".")[0] not in trainer.personal}

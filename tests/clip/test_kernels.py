@@ -31,6 +31,19 @@ def outputs(clip, deep=2):
     return [text, image, *gradients, clip.image.encode(pixels), *frozen.values()]
 
 
+def uses_onednn(function, *arguments):
+    called = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, operator, types, args=(), kwargs=None):
+            called.append(str(operator))
+            return operator(*args, **kwargs or {})
+
+    with Watch():
+        function(*arguments)
+    return "mkldnn._linear_pointwise" in called
+
+
 @pytest.mark.parametrize("make", [tiny_model, quick_gelu_model])
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("deep", [1, 4])
@@ -42,7 +55,8 @@ def test_both_towers_equal_open_clips_on_either_kernel(monkeypatch, make, packed
     clip = Backbone(make(), tokenizer())
     for ours, plain in zip(outputs(clip, deep), outputs(plain_twin(clip), deep), strict=True):
         torch.testing.assert_close(ours, plain, rtol=1e-3, atol=1e-5)
-    assert {"_packed" in vars(tower._blocks[0]._widen) for tower in (clip.text, clip.image)} == {packed}
+    assert uses_onednn(clip.text.encode, Prompt(torch.zeros(4, 16), SOME)) == packed
+    assert uses_onednn(clip.image.encode_frozen, torch.zeros(3, 3, 16, 16), []) == packed
     assert all(weight.grad is None for weight in clip.model.parameters())
 
 
@@ -91,8 +105,9 @@ def test_a_small_gradient_survives_fp16(clip):
     assert (found - expected).norm() < 0.02 * expected.norm()
 
 
-def test_a_half_precision_run_has_a_cache_of_its_own_and_learns_in_fp32(train, tmp_path):
-    runs = [train(precision, "MODEL.PRECISION", precision, "TTA.COTE.LOW_LR", 0) for precision in ("fp32", "bf16")]
+def test_a_half_precision_run_has_a_cache_of_its_own_and_learns_in_fp32(train_cold, tmp_path):
+    keys = ["FED.FINETUNE_EPOCHS", 1, "TTA.METHODS", "COTE", "TTA.VIEWS", 2, "TTA.COTE.LOW_LR", 0]
+    runs = [train_cold(precision, "MODEL.PRECISION", precision, *keys) for precision in ("fp32", "bf16")]
     assert len(list((tmp_path / "cache/features").iterdir())) == 2
     assert {tensor.dtype for tensor in stored_tensors(tmp_path / "bf16").values()} == {torch.float32}
     losses = [[one["loss"] for one in run["rounds"]["PromptFL"]] for run in runs]

@@ -1,5 +1,7 @@
 """The ways in which an accelerator is fed give the pixels of the plain way."""
 
+from unittest import mock
+
 import loky
 import numpy as np
 import pytest
@@ -32,9 +34,9 @@ def pictures(images):
 
 
 def feed(clip, has_accelerator):
-    made = PixelFeed(clip, workers=1)
-    made._has_accelerator = has_accelerator
-    return made
+    """A feed chooses its way by the device that it is made for. This one then computes on the CPU."""
+    with mock.patch.object(clip, "device", torch.device("cuda" if has_accelerator else "cpu")):
+        return PixelFeed(clip, workers=1)
 
 
 @pytest.mark.parametrize("has_accelerator", [False, True])
@@ -43,13 +45,13 @@ def test_an_image_is_decoded_once_for_all_its_views(clip, pictures, monkeypatch,
     expected = torch.stack([clip.preprocess(view.render(clip.image.size)) for view in views])
     decoded, cropped, render, crop = [], [], Picture.render, Crops.on
     monkeypatch.setattr(Picture, "render", lambda picture: decoded.append(picture) or render(picture))
-    monkeypatch.setattr(Crops, "on", lambda crops, device: cropped.append(len(crops._parts[1])) or crop(crops, device))
+    monkeypatch.setattr(Crops, "on", lambda crops, device: cropped.append(crop(crops, device)) or cropped[-1])
     batches = list(feed(clip, has_accelerator).batches(views, 4))
     grey_level = 1.01 / 255 / min(clip.preprocessing["std"])
     torch.testing.assert_close(torch.cat(batches), expected, rtol=0, atol=grey_level * has_accelerator)
     assert list(map(len, batches)) == [4] * 10
     assert len(decoded) == len(pictures)
-    assert sum(cropped) == (len(views) if has_accelerator else 0)
+    assert sum(map(len, cropped)) == (len(views) if has_accelerator else 0)
 
 
 def test_corruptions_from_worker_processes_are_the_same(clip, pictures, monkeypatch):

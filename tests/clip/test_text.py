@@ -1,12 +1,15 @@
+from unittest import mock
+
 import open_clip
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from fed import Prompt, UserError
-from fed.clip.text import TextEncoder, _Layout
+from fed.clip.text import TextEncoder
 from fed.speed.workloads import TEXTS
 from support import tiny_model, tokenizer
 
@@ -15,9 +18,10 @@ PHRASE = "one blurry photo showing the"
 SOME = ("cat.", "maple tree, a type of plant.", "737-800!.", "crème brûlée.", "x")
 
 
-def real_text_tower(architecture):
+def real_text_tower(architecture, **text_cfg):
     config = open_clip.get_model_config(architecture)
     config["vision_cfg"] = {"image_size": 16, "patch_size": 16, "width": 64, "layers": 1}
+    config["text_cfg"] |= text_cfg
     torch.manual_seed(0)
     return open_clip.CLIP(**config).eval().requires_grad_(False)
 
@@ -25,7 +29,7 @@ def real_text_tower(architecture):
 TOWERS = {
     "tiny": tiny_model,
     "ViT-B/16": lambda: real_text_tower("ViT-B-16-quickgelu"),
-    "RN50": lambda: real_text_tower("RN50-quickgelu"),
+    "RN50": lambda: real_text_tower("RN50-quickgelu", layers=2),  # ViT-B/16's blocks, with a wider projection
     "separate tower": lambda: tiny_model(kind=open_clip.CustomTextCLIP, proj_bias=True, ls_init_value=0.5),
     "not causal": lambda: tiny_model(kind=open_clip.CustomTextCLIP, no_causal_mask=True, pool_type="last"),
     "other blocks": lambda: tiny_model(qk_norm=True),
@@ -68,9 +72,12 @@ def test_a_batch_of_contexts_equals_the_plain_path_for_any_name_lengths(clip, wo
 
 def test_work_grows_no_faster_than_the_classes(clip):
     def work(texts):
-        with FlopCounterMode(display=False) as counter:
+        """The arithmetic, and the size of the largest attention mask."""
+        spy = mock.patch.object(F, "scaled_dot_product_attention", wraps=F.scaled_dot_product_attention)
+        with FlopCounterMode(display=False) as counter, spy as attention:
             clip.text.encode(Prompt(torch.zeros(16, 16), texts))
-        return counter.get_total_flops(), clip.text._packing(_Layout(texts, 16, False, None)).all_tokens.visible.numel()
+        masks = [call.kwargs.get("attn_mask", call.args[-1]) for call in attention.call_args_list]
+        return counter.get_total_flops(), max(mask.numel() for mask in masks if mask is not None)
 
     pairs = [f"{first[:-1]} {second}" for first in TEXTS for second in TEXTS[:10]]
     for few, many in zip(work(tuple(pairs[:100])), work(tuple(pairs)), strict=True):
@@ -98,3 +105,14 @@ def test_a_name_is_refused_exactly_when_it_would_be_cut(clip):
     assert clip.text.encode(Prompt(context, ("cat " * 59,))).shape == (1, 16)
     with pytest.raises(UserError, match=r"cat cat.*77 positions; shorten"):
         clip.text.encode(Prompt(context, ("dog", "cat " * 60)))
+
+
+def test_prompts_of_other_classes_and_lengths_share_a_call_and_no_nan(clip):
+    contexts = [torch.randn(length, 16, requires_grad=True) for length in (4, 2, 7)]
+    prompts = list(map(Prompt, contexts, [("cat.", "maple tree."), ("cat.",), ("rose.", "a blue whale.", "cat.")]))
+    shared, plain = clip.text.encode_each(prompts), list(map(clip.text.encode_plainly, prompts))
+    torch.testing.assert_close(shared, plain, rtol=0, atol=1e-5)
+    gradients = [torch.autograd.grad(torch.cat(one)[:, 0].sum(), contexts) for one in (shared, plain)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
+    poisoned = clip.text.encode_each([prompts[0], prompts[1].with_context(torch.full((2, 16), torch.nan)), prompts[2]])
+    assert [bool(one.isfinite().all()) for one in poisoned] == [True, False, True]

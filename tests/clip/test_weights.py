@@ -23,12 +23,17 @@ def has_tiny_weights(clip):
 
 
 @pytest.fixture
+def shortcuts():
+    """None: every model here is really loaded."""
+
+
+@pytest.fixture
 def hub(monkeypatch, backbone):
     """ViT-B-16 is the tiny model, and every download gives its files."""
     factory = open_clip.factory
     weights = str(backbone / "open_clip_model.safetensors")
-    monkeypatch.setitem(factory._MODEL_CONFIGS, "ViT-B-16", TINY)
-    monkeypatch.setitem(factory._MODEL_CONFIGS, "ViT-B-16-quickgelu", TINY | {"quick_gelu": True})
+    monkeypatch.setitem(factory._MODEL_CONFIGS, "ViT-B-16", TINY)  # noqa: SLF001
+    monkeypatch.setitem(factory._MODEL_CONFIGS, "ViT-B-16-quickgelu", TINY | {"quick_gelu": True})  # noqa: SLF001
     monkeypatch.setattr(weights_module, "OPENAI_FILES", {"no such hash": "ViT-B-16"})
     monkeypatch.setattr(factory, "download_pretrained", lambda *_, **__: weights)
     monkeypatch.setattr(factory, "download_pretrained_from_hf", lambda *_, **__: weights)

@@ -9,8 +9,7 @@ import torch
 from PIL import Image
 from torch.nn.functional import cross_entropy
 
-from fed.datasets.demo_parts import digits as digits_module
-from fed.datasets.demo_parts import tiny_clip
+from fed.datasets.demo_parts import digits, tiny_clip
 
 FEW_STEPS = 24
 
@@ -27,7 +26,7 @@ def ink_of(pixels):
 @pytest.fixture(scope="module")
 def image_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("images")
-    digits_module.write_images(folder)
+    digits.write_images(folder)
     return folder
 
 
@@ -38,14 +37,14 @@ def client_images(image_folder):
 
 
 @pytest.fixture(scope="module")
-def backbone(tmp_path_factory):
+def trained(tmp_path_factory):
     """A briefly trained backbone as open_clip loads it, with the model and batches of its training."""
     folder = tmp_path_factory.mktemp("backbone")
     seen = SimpleNamespace(batches=[])
-    logits = tiny_clip._logits
+    logits = tiny_clip._logits  # noqa: SLF001
 
     def recording_logits(model, images, tokens):
-        seen.trained = model
+        seen.original = model
         seen.batches.append(images)
         return logits(model, images, tokens)
 
@@ -57,7 +56,7 @@ def backbone(tmp_path_factory):
     return SimpleNamespace(
         model=model.eval(),
         preprocess=preprocess,
-        prompts=tokenizer([f"a photo of a {name}." for name in digits_module.CLASS_NAMES]),
+        prompts=tokenizer([f"a photo of a {name}." for name in digits.CLASS_NAMES]),
         **vars(seen),
     )
 
@@ -84,24 +83,24 @@ def test_each_client_digit_is_painted_five_times(client_images):
 
 
 def test_class_names_describe_their_images(client_images):
-    _, digits = digits_module.split_digits()
-    value_of = {ink.tobytes(): value for ink, value in zip(digits.ink, digits.values, strict=True)}
+    _, of_clients = digits.split_digits()
+    value_of = {ink.tobytes(): value for ink, value in zip(of_clients.ink, of_clients.values, strict=True)}
     for name, pixels in client_images:
         hue, digit = name.split("_")
-        assert digit == digits_module.DIGIT_NAMES[value_of[ink_of(pixels)]]
+        assert digit == digits.DIGIT_NAMES[value_of[ink_of(pixels)]]
         degrees = 360 * colorsys.rgb_to_hsv(*pixels.mean(axis=(0, 1)))[0]
-        assert abs((degrees - digits_module.HUE_DEGREES[hue] + 180) % 360 - 180) < 50
+        assert abs((degrees - digits.HUE_DEGREES[hue] + 180) % 360 - 180) < 50
 
 
-def test_backbone_trains_on_no_client_digit(backbone, client_images):
-    trained_on = {ink_of(pixels) for pixels in as_pixels(torch.cat(backbone.batches), backbone.model)}
-    own_digits, _ = digits_module.split_digits()
+def test_backbone_trains_on_no_client_digit(trained, client_images):
+    trained_on = {ink_of(pixels) for pixels in as_pixels(torch.cat(trained.batches), trained.model)}
+    own_digits, _ = digits.split_digits()
     assert trained_on <= {ink.tobytes() for ink in own_digits.ink}
     assert trained_on.isdisjoint(ink_of(pixels) for _, pixels in client_images)
 
 
 def test_images_are_the_same_each_time(image_folder, tmp_path):
-    digits_module.write_images(tmp_path)
+    digits.write_images(tmp_path)
     assert contents(tmp_path) == contents(image_folder)
 
 
@@ -119,19 +118,19 @@ def test_backbone_neither_reads_nor_moves_the_global_generator(tmp_path):
 
 
 @torch.no_grad()
-def test_loaded_backbone_gives_the_logits_of_the_trained_one(backbone):
-    batch = backbone.batches[0]
-    images = [backbone.preprocess(Image.fromarray(pixels)) for pixels in as_pixels(batch, backbone.model)]
-    loaded, _ = backbone.model.get_logits(torch.stack(images), backbone.prompts)
-    trained = tiny_clip._logits(backbone.trained, batch, backbone.prompts)
-    assert backbone.prompts.shape == (100, 77)
-    torch.testing.assert_close(loaded, trained, atol=1e-4, rtol=0)
+def test_loaded_backbone_gives_the_logits_of_the_trained_one(trained):
+    batch = trained.batches[0]
+    images = [trained.preprocess(Image.fromarray(pixels)) for pixels in as_pixels(batch, trained.model)]
+    loaded, _ = trained.model.get_logits(torch.stack(images), trained.prompts)
+    expected = tiny_clip._logits(trained.original, batch, trained.prompts)  # noqa: SLF001
+    assert trained.prompts.shape == (100, 77)
+    torch.testing.assert_close(loaded, expected, atol=1e-4, rtol=0)
 
 
 @torch.no_grad()
-def test_a_few_steps_beat_guessing_on_client_images(backbone, client_images):
+def test_a_few_steps_beat_guessing_on_client_images(trained, client_images):
     sample = client_images[::20]
-    images = torch.stack([backbone.preprocess(Image.fromarray(pixels)) for _, pixels in sample])
-    labels = torch.tensor([digits_module.CLASS_NAMES.index(name.replace("_", " ")) for name, _ in sample])
-    logits, _ = backbone.model.get_logits(images, backbone.prompts)
+    images = torch.stack([trained.preprocess(Image.fromarray(pixels)) for _, pixels in sample])
+    labels = torch.tensor([digits.CLASS_NAMES.index(name.replace("_", " ")) for name, _ in sample])
+    logits, _ = trained.model.get_logits(images, trained.prompts)
     assert cross_entropy(logits, labels) < np.log(100) - 0.5

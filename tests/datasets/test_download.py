@@ -150,7 +150,7 @@ def test_a_misspelt_name_gets_a_suggestion(tmp_path):
 @pytest.mark.parametrize(("name", "labels"), [("CIFAR10", "labels"), ("CIFAR100", "fine_labels")])
 def test_cifar_downloads_on_first_use(tmp_path, serve, monkeypatch, name, labels):
     record = DATASET_REGISTRY.get(name)
-    source = record._source
+    source = record._source  # noqa: SLF001
     planes = np.random.default_rng(0).integers(256, size=(2, 3, 32, 32), dtype=np.uint8)
     batch = pickle.dumps({"data": planes.reshape(2, -1), labels: [1, 0]})
     meta = pickle.dumps({source.meta["key"]: ["cat", "dog"]})

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import support
-from fed import TRAINER_REGISTRY
+from fed import TRAINER_REGISTRY, UserError
 from fed.federation.client import Client
 from fed.utils.tensor_files import read_tensors
 from support import CLASSES, assert_same_run
@@ -26,9 +26,11 @@ def others(tmp_path_factory):
 
 
 @pytest.fixture
-def run(train, images, others):
+def run(train_cold, images, others):
     keys = ["--dataset", f"{images},{others}", "PROTOCOL", "base2new", "FED.CLASSES_PER_CLIENT", 2]
-    return lambda name, *extra, trainer="FedCSAP": train(name, *keys, "DATASET.NUM_SHOTS", 4, *extra, trainer=trainer)
+    return lambda name, *extra, trainer="FedCSAP": train_cold(
+        name, *keys, "DATASET.NUM_SHOTS", 4, *extra, trainer=trainer
+    )
 
 
 def test_eight_rows_for_each_dataset_and_their_mean(run, capsys):
@@ -83,7 +85,7 @@ def styles(monkeypatch):
     logits = kind.logits
 
     def recording(trainer, classes, batch):
-        found[classes.names] = trainer._mu.clone()
+        found[classes.names] = trainer._mu.clone()  # noqa: SLF001
         return logits(trainer, classes, batch)
 
     monkeypatch.setattr(kind, "logits", recording)
@@ -109,11 +111,15 @@ def test_a_client_that_no_round_drew_still_has_its_style(run, styles):
 def test_state_on_disk_gives_the_same_run_and_resumes(run, tmp_path, monkeypatch):
     keys = ["FED.FRACTION", 0.75, "FED.ROUNDS", 4]
     run("memory", *keys)
-    fit, held = Client.fit, []
+    fit = Client.fit
 
     def stop_in_round_four(client, message):
         reply = yield from fit(client, message)
-        held.append(client._state._held)
+        file = client.folder / f"round-{message.values['round']}.safetensors"
+        file.rename(tmp_path / "hidden")
+        with pytest.raises(UserError, match="missing or damaged"):  # so no copy is held in memory
+            _ = client.personal
+        (tmp_path / "hidden").rename(file)
         if message.values["round"] == 4:
             raise KeyboardInterrupt
         return reply
@@ -123,7 +129,6 @@ def test_state_on_disk_gives_the_same_run_and_resumes(run, tmp_path, monkeypatch
         with monkeypatch.context() as patch, pytest.raises(SystemExit):
             patch.setattr(Client, "fit", stop_in_round_four)
             run(name, *on_disk)
-        assert not any(held)
         run(name, *on_disk)
         assert_same_run(tmp_path / "memory", tmp_path / name)
         assert len(list((tmp_path / name).rglob("round-*"))) == 4

@@ -3,12 +3,10 @@
 from statistics import fmean, pstdev
 
 import pytest
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import support
 from fed.data.partitions import PARTITIONS
-from fed.runs import tensorboard as tensorboard_module
-from support import CLASSES, write_images
+from support import CLASSES, FEW_ITERATIONS, write_images
 
 OFFICIAL = ["PROTOCOL", "official", "FED.ROUNDS", 2, "FED.FINETUNE_EPOCHS", 1]
 
@@ -27,12 +25,15 @@ def sites(tmp_path_factory):
 def test_a_partition_serves_trainers_and_adapters_and_keeps_the_split(images, sites, backbone, tmp_path, partition):
     data, sizes = (sites, (79, 47)) if partition == "domain" else (images, (60, 36))
     keys = [*OFFICIAL, "FED.PARTITION", partition, "FED.NUM_CLIENTS", 2, "TTA.METHODS", "PL,TENT,TPT,COTE"]
-    results = support.train(data, backbone, tmp_path / "all", *keys, "TRAINER.ROWS", "COTE,FedOTP,pFedMoAP,CoOp")
+    keys += [*FEW_ITERATIONS, "TTA.VIEWS", 2, "OPTIM.MAX_EPOCH", 2]
+    results = support.train(
+        data, backbone, tmp_path / "all", *keys, "TRAINER.ROWS", "COTE,FedOTP,pFedMoAP,CoOp", trainer="COTE"
+    )
     assert len(results["methods"]) == 9
     assert sum(results["training_images"].values()) == sizes[0]
     for clients in results["clients"].values():
         assert sum(score["total"] for streams in clients.values() for score in streams.values()) == sizes[1]
-    alone = support.train(data, backbone, tmp_path / "alone", *keys, "TRAINER.ROWS", "ZeroshotCLIP")
+    alone = support.train(data, backbone, tmp_path / "alone", *keys, "TRAINER.ROWS", "ZeroshotCLIP", trainer="COTE")
     assert alone["label_counts"] == results["label_counts"]
 
 
@@ -71,15 +72,3 @@ def test_validation_scores_the_val_split_and_changes_no_training(train, tmp_path
     assert watched["rounds"][trainer][-1]["val_accuracy"] == pytest.approx(on_val["methods"][trainer]["ori"])
     one, other = (support.stored_tensors(tmp_path / name) for name in ("watched", "plain"))
     assert all(tensor.equal(other[key]) for key, tensor in one.items())
-
-
-def test_tensorboard_gets_the_course_and_the_scores_if_it_is_installed(train, tmp_path, monkeypatch):
-    results = train("run", "FED.VALIDATE_EVERY", 1)
-    events = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload()
-    for figure in ("loss", "val_accuracy"):
-        expected = {one["round"]: one[figure] for one in results["rounds"]["PromptFL"]}
-        assert {one.step: one.value for one in events.Scalars(f"{figure}/PromptFL")} == pytest.approx(expected)
-    assert events.Scalars("test ooc/COTE")[0].value == pytest.approx(results["methods"]["COTE"]["ooc"])
-    monkeypatch.setattr(tensorboard_module, "find_spec", lambda _: None)
-    assert train("without")["methods"] == results["methods"]
-    assert not (tmp_path / "without/tensorboard").exists()

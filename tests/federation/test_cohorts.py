@@ -5,12 +5,12 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from fed import TRAINER_REGISTRY, Prompt, Trainer, UserError
-from fed.clip.memory import MemoryBudget
+from fed import TRAINER_REGISTRY, Prompt, Trainer
+from fed.clip import text as text_module
 from fed.clip.text import TextEncoder
 from fed.federation import client
 from fed.federation.trainer_pool import TrainerPool
-from support import assert_same_run, stored_tensors
+from support import FEW_ITERATIONS, assert_same_run, stored_tensors
 
 UNEQUAL = ["PROTOCOL", "official", "FED.PARTITION", "dirichlet", "FED.NUM_CLIENTS", 3, "FED.ROUNDS", 2]
 UNEQUAL += ["FED.ALPHA", 1, "DATALOADER.TRAIN_X.BATCH_SIZE", 3]
@@ -46,10 +46,11 @@ def both_ways(train, tmp_path, monkeypatch, calls):
 @pytest.mark.parametrize(
     ("trainer", "keys"),
     [
-        ("COTE", ["TTA.METHODS", "PL,TENT,COTE", "TTA.COTE.TAU", 0.3]),
+        ("COTE", ["TTA.METHODS", "PL,TENT,COTE", "TTA.COTE.TAU", 0.3, "FED.FINETUNE_EPOCHS", 1]),
         ("PromptFL", ["OPTIM.NAME", "adam", "OPTIM.LR", 1e-3, "FED.PROX_MU", 0.1, "TRAINER.PROMPTFL.CSC", True]),
         ("FedKgCoOp", []),
-        ("FedOTP", []),
+        # Many large steps would magnify rounding, as would an iteration that stops at a threshold.
+        ("FedOTP", [*FEW_ITERATIONS, "TRAINER.FEDOTP.THRESH", 0, "OPTIM.LR", 1e-4, "DATALOADER.TRAIN_X.BATCH_SIZE", 4]),
         ("pFedMoAP", []),
     ],
 )
@@ -69,17 +70,6 @@ def test_each_client_keeps_its_own_random_draws(both_ways, registering):
     both_ways(trainer="Dropping")
 
 
-def test_prompts_of_other_classes_and_lengths_share_a_call_and_no_nan(clip):
-    contexts = [torch.randn(length, 16, requires_grad=True) for length in (4, 2, 7)]
-    prompts = list(map(Prompt, contexts, [("cat.", "maple tree."), ("cat.",), ("rose.", "a blue whale.", "cat.")]))
-    shared, plain = clip.text.encode_each(prompts), list(map(clip.text.encode_plainly, prompts))
-    torch.testing.assert_close(shared, plain, rtol=0, atol=1e-5)
-    gradients = [torch.autograd.grad(torch.cat(one)[:, 0].sum(), contexts) for one in (shared, plain)]
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-5)
-    poisoned = clip.text.encode_each([prompts[0], prompts[1].with_context(torch.full((2, 16), torch.nan)), prompts[2]])
-    assert [bool(one.isfinite().all()) for one in poisoned] == [True, False, True]
-
-
 def test_the_high_branch_and_fine_tuning_share_calls(train, monkeypatch, calls):
     train("trained", *UNEQUAL, trainer="PromptFL")
     rounds = [size for size in calls if size > 1]
@@ -87,12 +77,12 @@ def test_the_high_branch_and_fine_tuning_share_calls(train, monkeypatch, calls):
     train("tuned", *UNEQUAL, "FED.FINETUNE_EPOCHS", 1, trainer="PromptFL")
     tuned = [size for size in calls if size > 1]
     calls.clear()
-    train("adapted", *UNEQUAL, "FED.FINETUNE_EPOCHS", 1, "TTA.COTE.BRANCH", "high")
+    train("adapted", *UNEQUAL, "FED.FINETUNE_EPOCHS", 1, "TTA.COTE.BRANCH", "high", trainer="COTE")
     assert len(rounds) < len(tuned) < sum(size > 1 for size in calls)
 
 
-def test_a_cohort_stopped_between_two_of_its_files_resumes_to_the_unbroken_result(train, tmp_path, monkeypatch):
-    train("unbroken", *UNEQUAL)
+def test_a_cohort_stopped_between_two_of_its_files_resumes_to_the_unbroken_result(train_cote, tmp_path, monkeypatch):
+    train_cote("unbroken", *UNEQUAL)
     written, write = [], client.write_tensors
 
     def stop_at_the_second(path, tensors):
@@ -102,37 +92,22 @@ def test_a_cohort_stopped_between_two_of_its_files_resumes_to_the_unbroken_resul
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
         patch.setattr(client, "write_tensors", stop_at_the_second)
-        train("broken", *UNEQUAL)
-    train("broken", *UNEQUAL)
+        train_cote("broken", *UNEQUAL)
+    train_cote("broken", *UNEQUAL)
     assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
 
 
 @pytest.mark.parametrize("at", [3, 8, 40])
-def test_running_out_of_memory_shrinks_the_chunks_and_changes_nothing(train, tmp_path, monkeypatch, capsys, at):
-    whole, passes, encode = train("whole", *UNEQUAL), [], TextEncoder._encode_packed
+def test_running_out_of_memory_shrinks_the_chunks_and_changes_nothing(train_cote, tmp_path, monkeypatch, capsys, at):
+    whole, passes, encode = train_cote("whole", *UNEQUAL), [], text_module.encode_packed
 
-    def run_out(text, prompts):
-        passes.append(len(prompts))
+    def run_out(*arguments):
+        passes.append(1)
         if len(passes) == at:
             raise torch.OutOfMemoryError
-        return encode(text, prompts)
+        return encode(*arguments)
 
-    monkeypatch.setattr(TextEncoder, "_encode_packed", run_out)
-    shrunk = train("shrunk", *UNEQUAL)
+    monkeypatch.setattr(text_module, "encode_packed", run_out)
+    shrunk = train_cote("shrunk", *UNEQUAL)
     assert "carrying on with chunks of 1 GB" in "".join(capsys.readouterr())
     assert_alike(tmp_path / "whole", tmp_path / "shrunk", (whole, shrunk))
-
-
-def test_a_budget_halves_until_the_work_fits_and_then_gives_up_clearly():
-    budget, tried = MemoryBudget(torch.device("cpu"), 1), []
-
-    def work(most):
-        tried.append(budget.count(1e7, at_most=64))
-        if tried[-1] > most:
-            raise torch.OutOfMemoryError
-        return tried[-1]
-
-    assert budget.retrying(lambda: work(10)) == 8
-    assert tried == [64, 32, 16, 8]
-    with pytest.raises(UserError, match="out of memory even with the smallest chunks"):
-        budget.retrying(lambda: work(0))

@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,16 +105,19 @@ def test_the_loop_equals_separate_models_with_their_own_optimisers(clip, make_cl
     optimisers = {name: kind(model.parameters(), weight_decay=5e-4, **extra) for name, model in models.items()}
     shared = models["a"].ctx.detach().clone()
     for number in range(1, 5):
-        sizes = {name: len(clients[name]._labels) for name in select(list(clients), 0.67, 1, number)}
+        sizes = {name: clients[name].size for name in select(list(clients), 0.67, 1, number)}
         for name, size in sizes.items():
             model, rng = models[name], generator(1, "order", name, f"round {number}")
+            pictures = clients[name].pictures
+            features = clients[name].common.features(pictures)
+            labels = torch.tensor([CLASSES.index(Path(picture.source).parent.name) for picture in pictures])
             model.ctx.data = shared.clone()
             optimisers[name].param_groups[0]["lr"] = 0.01 * (1 + math.cos(math.pi * (number - 1) / 4)) / 2
             for rows in [*rng.permutation(size).reshape(-1, 8), *rng.permutation(size).reshape(-1, 8)]:
                 text = clip.text.encode_plainly(Prompt(model.ctx, CLASSES))
-                logits = math.exp(3) * clients[name]._images.features[rows] @ text.T + model.bias
+                logits = math.exp(3) * features[rows] @ text.T + model.bias
                 optimisers[name].zero_grad()
-                F.cross_entropy(logits, clients[name]._labels[rows]).backward()
+                F.cross_entropy(logits, labels[rows]).backward()
                 optimisers[name].step()
         shared = sum(size * models[name].ctx.detach() for name, size in sizes.items()) / sum(sizes.values())
 
@@ -162,3 +166,7 @@ def test_a_checkpoint_rewrites_only_the_clients_that_changed(make_clients, tmp_p
     clients, server = make_clients()
     run_rounds(server, InProcess(clients), Schedule([0.01] * 5, 1, checkpoint_seconds=1e6), tmp_path / "at the end")
     assert sorted(written) == ["a", "b", "c"]
+
+
+def test_dassls_default_schedule_and_warm_up():
+    assert rates(0.3, 5, "single_step", 3, 0.5, "linear") == pytest.approx([1e-5, 0.1, 0.2, 0.3, 0.3])

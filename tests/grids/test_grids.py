@@ -18,7 +18,7 @@ SMALL = {"PROTOCOL": "BRFL", "FED.NUM_CLIENTS": 3, "FED.ALPHA": 0.5, "FED.ROUNDS
 
 
 @pytest.fixture
-def benchmark(images, backbone, tmp_path):
+def benchmark(images, backbone, tmp_path, warm_cache):
     """Runs a grid with these methods, and gives its cells by label."""
 
     def run(methods, *flags, name="grid", **fields):
@@ -40,8 +40,9 @@ def cells(index):
 @pytest.fixture
 def work(monkeypatch):
     """Counts the rounds and the fine-tunings of all clients."""
-    done, train = Counter(), Client._train
-    monkeypatch.setattr(Client, "_train", lambda *given: done.update([given[4].split()[0]]) or train(*given))
+    done, fit, personalise = Counter(), Client.fit, Client.personalise
+    monkeypatch.setattr(Client, "fit", lambda *given: done.update(["round"]) or fit(*given))
+    monkeypatch.setattr(Client, "personalise", lambda *given: done.update(["fine-tuning"]) or personalise(*given))
     return done
 
 
@@ -63,7 +64,7 @@ def test_rows_share_their_training_and_equal_a_single_runs(benchmark, images, ba
 
     keys = ["TRAINER.ROWS", "ZeroshotCLIP,COTE,pFedMoAP", "TTA.METHODS", "TENT,COTE", "SEED", 2, "TTA.COTE.TAU", 0.7]
     keys += ["DATALOADER.TRAIN_X.BATCH_SIZE", 32, *(word for pair in SMALL.items() for word in pair)]
-    single = support.train(images, backbone, tmp_path / "single", *keys)
+    single = support.train(images, backbone, tmp_path / "single", *keys, trainer="COTE")
     assert {label: cell["results"][1]["clients"][label] for label, cell in found.items()} == single["clients"]
 
 
@@ -120,7 +121,7 @@ def test_a_candidate_that_fails_by_mishap_leaves_the_choice_open(benchmark, monk
 
 def test_the_terminal_hears_of_unlike_clients_of_the_disk_and_of_a_failed_check(benchmark, capsys):
     with pytest.raises(SystemExit, match=r"^1$"):
-        benchmark(["ZeroshotCLIP", {"FedOTP": {"set": {"FED.NUM_CLIENTS": 2}}}], within=0.5)
+        benchmark(["ZeroshotCLIP", {"FedOTP": {"set": {"FED.NUM_CLIENTS": 2, "FED.ROUNDS": 1}}}], within=0.5)
     printed = capsys.readouterr().out
     assert "FedOTP does not have the same clients and images as ZeroshotCLIP" in printed
     assert "The patch tokens of" in printed

@@ -45,13 +45,13 @@ def export(run, destination, *flags):
     return torch.load(coop_checkpoints.find(destination))  # as current torch does by default, which CoOp leaves alone
 
 
-def test_a_checkpoint_is_the_global_prompt_of_an_adapter(train, clip, tmp_path, monkeypatch):
+def test_a_checkpoint_is_the_global_prompt_of_an_adapter(train_cote, clip, tmp_path, monkeypatch):
     write_as_coop(tmp_path / "coop", clip)
     write_as_coop(tmp_path / "coop", clip, -CTX, epoch=10)
     prompts, run = [], Hook.running
     monkeypatch.setattr(Hook, "running", lambda hook, model, *rest: prompts.append(model) or run(hook, model, *rest))
     monkeypatch.setattr(Client, "fit", lambda *_: pytest.fail("trained"))
-    results = train("run", "--eval-only", "--model-dir", tmp_path / "coop", "--load-epoch", 7)
+    results = train_cote("run", "--eval-only", "--model-dir", tmp_path / "coop", "--load-epoch", 7)
     assert all(torch.equal(model.global_prompt.context, CTX.half().float()) for model in prompts)
     assert not torch.equal(prompts[0].local_prompt.context, CTX.half().float())
     assert any("was not trained here" in note for note in results["notes"])
@@ -59,12 +59,13 @@ def test_a_checkpoint_is_the_global_prompt_of_an_adapter(train, clip, tmp_path, 
 
 
 def test_federated_training_starts_from_a_checkpoint_known_by_its_content(train, clip, tmp_path, refusal):
+    keys = ["OPTIM.LR", 0, "FED.ROUNDS", 1, *support.FEW_ITERATIONS]
     file = write_as_coop(tmp_path / "coop", clip)
-    train("run", "MODEL.INIT_WEIGHTS", file, "OPTIM.LR", 0, trainer="FedOTP")  # which has more than a ctx
+    train("run", "MODEL.INIT_WEIGHTS", file, *keys, trainer="FedOTP")  # which has more than a ctx
     assert torch.equal(shared_of(tmp_path / "run", "FedOTP")["ctx"], CTX.half().float())
-    train("run", "MODEL.INIT_WEIGHTS", tmp_path / "coop", "OPTIM.LR", 0, trainer="FedOTP")
+    train("run", "MODEL.INIT_WEIGHTS", tmp_path / "coop", *keys, trainer="FedOTP")
     write_as_coop(tmp_path / "coop", clip, -CTX)
-    again = refusal(train, "run", "MODEL.INIT_WEIGHTS", file, "OPTIM.LR", 0, trainer="FedOTP")
+    again = refusal(train, "run", "MODEL.INIT_WEIGHTS", file, *keys, trainer="FedOTP")
     assert "not the same loaded weights" in again
 
 
@@ -128,13 +129,13 @@ def test_a_file_cut_anywhere_is_refused(clip, tmp_path_factory, share):
         coop_checkpoints.read(file, clip)
 
 
-def test_an_export_comes_back_whole_and_only_to_its_backbone(train, tmp_path, refusal, capsys):
-    trained = train("run", *OFFICIAL)
+def test_an_export_comes_back_whole_and_only_to_its_backbone(train_cote, tmp_path, refusal, capsys):
+    trained = train_cote("run", *OFFICIAL)
     capsys.readouterr()
     stored = export(tmp_path / "run", tmp_path / "global")
     assert "--load-epoch 3 TRAINER.COOP.N_CTX 16" in capsys.readouterr().out
     assert (stored["epoch"], list(stored["state_dict"])) == (3, ["ctx"])
-    again = train("again", *OFFICIAL, "--eval-only", "--model-dir", tmp_path / "global", "--load-epoch", 3)
+    again = train_cote("again", *OFFICIAL, "--eval-only", "--model-dir", tmp_path / "global", "--load-epoch", 3)
     assert again["clients"] == trained["clients"]
 
     own = export(tmp_path / "run", tmp_path / "own", "--client", "2")["state_dict"]
@@ -142,11 +143,11 @@ def test_an_export_comes_back_whole_and_only_to_its_backbone(train, tmp_path, re
     assert "holds a checkpoint already" in refusal(export, tmp_path / "run", tmp_path / "own")
     assert "from 0 to 2" in refusal(export, tmp_path / "run", tmp_path / "none", "--client", "3")
     other = ["--backbone", support.write_backbone(tmp_path / "other", seed=1)]
-    assert "another backbone" in refusal(train, "third", "MODEL.INIT_WEIGHTS", tmp_path / "global", *other)
+    assert "another backbone" in refusal(train_cote, "third", "MODEL.INIT_WEIGHTS", tmp_path / "global", *other)
 
 
 def test_only_what_coop_would_score_alike_is_exported(train, tmp_path, refusal):
-    train("run", "TRAINER.ROWS", "FedOTP,CoOp", "FED.MODE", "local", "TTA.METHODS", "")
+    train("run", "TRAINER.ROWS", "FedOTP,CoOp", "FED.MODE", "local", *support.FEW_ITERATIONS)
     place = tmp_path / "run", tmp_path / "export"
     assert "name one with --method" in refusal(export, *place)
     assert "CoOp cannot score it" in refusal(export, *place, "--method", "FedOTP (local)", "--client", "0")

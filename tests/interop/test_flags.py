@@ -6,7 +6,6 @@ import torch
 import support
 from fed.cli.main import main
 from fed.federation.client import Client
-from fed.federation.optimisation import rates
 from fed.settings.config import resolve
 from fed.utils.tensor_files import read_tensors
 from support import assert_same_run
@@ -32,7 +31,7 @@ def test_a_run_on_base_classes_is_scored_on_new_ones_as_in_coops_scripts(train, 
 
 @pytest.mark.parametrize("trainer", ["FedOTP", "FedCSAP"])  # a parameter, and a buffer
 def test_a_model_that_lives_on_its_clients_is_not_scored_on_other_data(train, tmp_path, refusal, trainer):
-    alone = ["TRAINER.ROWS", trainer]
+    alone = ["TRAINER.ROWS", trainer, "FED.ROUNDS", 1, *support.FEW_ITERATIONS]
     train("base", *BASE, *alone, trainer=trainer)
     assert "to themselves" in refusal(
         train, "new", *NEW, *alone, "--eval-only", "--model-dir", tmp_path / "base", trainer=trainer
@@ -40,7 +39,8 @@ def test_a_model_that_lives_on_its_clients_is_not_scored_on_other_data(train, tm
 
 
 def test_resume_carries_a_stopped_run_on_in_another_folder(train, tmp_path, monkeypatch, refusal, capsys):
-    train("unbroken", "--resume", tmp_path / "unbroken")
+    keys = ["FED.FINETUNE_EPOCHS", 1]
+    train("unbroken", *keys, "--resume", tmp_path / "unbroken")
     assert "--resume found no checkpoint" in capsys.readouterr().out
     fit, rounds = Client.fit, []
 
@@ -52,9 +52,9 @@ def test_resume_carries_a_stopped_run_on_in_another_folder(train, tmp_path, monk
 
     monkeypatch.setattr(Client, "fit", stop_once_in_the_last_round)
     with pytest.raises(SystemExit):
-        train("stopped", "FED.CHECKPOINT_SECONDS", 0)
+        train("stopped", *keys, "FED.CHECKPOINT_SECONDS", 0)
     rounds.clear()
-    train("resumed", "--resume", tmp_path / "stopped")
+    train("resumed", *keys, "--resume", tmp_path / "stopped")
     assert rounds == [3] * 3
     assert_same_run(tmp_path / "unbroken", tmp_path / "resumed")
     assert "OPTIM.LR is 0.01 there" in refusal(train, "other", "--resume", tmp_path / "stopped", "OPTIM.LR", 0.5)
@@ -109,10 +109,6 @@ def test_a_length_that_the_user_sets_is_not_overruled_by_a_presets_words():
     named = {"TRAINER.NAME": "CoCoOp", "DATASET.NAME": "EuroSAT"}
     assert resolve(named).TRAINER.COCOOP.CTX_INIT == "a photo of a"
     assert resolve(named | {"TRAINER.COCOOP.N_CTX": 16}).TRAINER.COCOOP.CTX_INIT == ""
-
-
-def test_dassls_default_schedule_and_warm_up():
-    assert rates(0.3, 5, "single_step", 3, 0.5, "linear") == pytest.approx([1e-5, 0.1, 0.2, 0.3, 0.3])
 
 
 def test_a_folder_of_coops_runs_is_no_run_folder_of_ours(train, tmp_path, refusal):

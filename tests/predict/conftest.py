@@ -27,8 +27,9 @@ def scored(monkeypatch):
 
 @pytest.fixture
 def run(sites, backbone, tmp_path):
-    def train(*keys, trainer="COTE"):
-        small = ["PROTOCOL", "official", "FED.ROUNDS", 2, "TRAINER.ROWS", trainer]
+    def train(*keys, trainer):
+        small = ["PROTOCOL", "official", "FED.ROUNDS", 2, "OPTIM.MAX_EPOCH", 2, "TRAINER.ROWS", trainer]
+        small += support.FEW_ITERATIONS
         support.train(sites, backbone, tmp_path / "run", *small, *keys, trainer=trainer)
         return tmp_path / "run"
 

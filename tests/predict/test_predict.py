@@ -14,6 +14,7 @@ from fed.predict import predictor as predictor_module
 from fed.utils.tensor_files import read_tensors
 
 SITES = ["east", "north", "south"]
+ONE_ROUND = ["PROTOCOL", "official", "FED.ROUNDS", 1, "FED.FINETUNE_EPOCHS", 1]
 
 
 def command(*words):
@@ -56,7 +57,9 @@ def test_a_clients_predictions_and_its_exports_are_the_evaluators(run, scored, t
 
 @pytest.mark.parametrize("adapter", ["PL", "TENT", "TPT", "COTE", "Blend"])
 def test_an_adapters_predictions_are_the_evaluators(run, scored, tmp_path, adapter):
-    folder = run("TTA.METHODS", adapter, "TTA.COTE.TAU", 0.3, "TTA.PL.LR", 0.1)
+    folder = run(
+        "TTA.METHODS", adapter, "TTA.COTE.TAU", 0.3, "TTA.PL.LR", 0.1, "FED.FINETUNE_EPOCHS", 1, trainer="COTE"
+    )
     files, scores = scored[-1]
     site = files[0].split("/")[-3]
     command("export", folder, tmp_path / "own.safetensors", "--client", site)
@@ -91,7 +94,7 @@ def test_zero_shot_probabilities_are_open_clips(run, sites, backbone):
 
 def test_an_export_needs_no_run_data_or_cache_and_holds_nothing_personal(sites, backbone, tmp_path, refusal):
     data, weights = shutil.copytree(sites, tmp_path / "data"), shutil.copytree(backbone, tmp_path / "weights")
-    support.train(data, weights, tmp_path / "run", "PROTOCOL", "official", "FED.ROUNDS", 1)
+    support.train(data, weights, tmp_path / "run", *ONE_ROUND, trainer="COTE")
     file, expected = tmp_path / "model.safetensors", probabilities(Predictor(tmp_path / "run"), sites)
     command("export", tmp_path / "run", file)
     assert "exists already" in refusal(command, "export", tmp_path / "run", file)
@@ -173,7 +176,7 @@ def test_a_mistake_gets_one_line(run, sites, backbone, tmp_path, refusal):
 def test_clients_named_by_numbers_and_classes_that_two_datasets_share(backbone, tmp_path, capsys, refusal):
     for seed, site in enumerate("123"):
         support.write_images(tmp_path / "sites" / site, each=4, seed=seed)
-    support.train(tmp_path / "sites", backbone, tmp_path / "run", "PROTOCOL", "official", "FED.ROUNDS", 1)
+    support.train(tmp_path / "sites", backbone, tmp_path / "run", *ONE_ROUND, trainer="COTE")
     assert "pass --adapter COTE" in refusal(command, "predict", tmp_path / "run", tmp_path, "--method", "COTE")
     command("predict", tmp_path / "run", tmp_path / "sites/1/cat", "--client", 2)
     assert "PromptFL, the model of client 1, fine-tuned, with no adapter" in capsys.readouterr().err

@@ -51,11 +51,13 @@ def machines(tmp_path, backbone):
 
 def test_flower_ends_with_the_simulations_tensors_and_sends_nothing_private(machines, backbone, tmp_path):
     keys = ["--trainer", "PromptFL", "TRAINER.ROWS", "PromptFL,pFedMoAP", "FED.ROUNDS", 2]
-    keys += ["FED.FINETUNE_EPOCHS", 1, "TTA.METHODS", "Blend"]
+    keys += ["FED.FINETUNE_EPOCHS", 1, "TTA.METHODS", "Blend", "TRAINER.PROMPTFL.MAX_ROUNDS", 1]
     commands = machines.server(*keys, code=RECORDING), machines.site("north"), machines.site("south")
-    expected = simulate(machines.data, backbone, tmp_path / "simulation", *keys)
     for command in commands:
         command.ends()
+    expected = simulate(
+        machines.data, backbone, tmp_path / "simulation", *keys
+    )  # on the features that the sites cached
 
     assert f"fedprompt site --server 127.0.0.1:{machines.port} --key north.key --data FOLDER" in commands[0].output
     assert "pFedMoAP, round 2 of 2: 2 of 2 sites" in commands[0].output
@@ -75,10 +77,10 @@ def test_flower_ends_with_the_simulations_tensors_and_sends_nothing_private(mach
         ),
         {},
     ]
-    assert len(replies) == 2 * (3 + 4)
+    assert len(replies) == 2 * (3 + 3)
     assert all(reply.values in allowed for reply in replies)
     uploads = [{name: one.shape for name, one in reply.tensors.items()} for reply in replies if reply.tensors]
-    assert uploads == [{"ctx": (16, 16)}] * 8
+    assert uploads == [{"ctx": (16, 16)}] * 6
 
     apart, together = (
         Predictor(tmp_path / run, client="north", adapter="Blend").predict(machines.data / "south")
@@ -91,7 +93,7 @@ def test_flower_lets_in_only_registered_sites_and_only_to_the_fleet_routes(machi
     (machines.keys / "allowed" / "south.pub").unlink()
     main(["keys", str(tmp_path / "other"), "north", "--host", "127.0.0.1"])
     server = machines.server("--trainer", "PromptFL")
-    stranger = machines.site("south", code="from fed.remote import config_node\n_node._REFUSAL_SECONDS = 0")
+    stranger = machines.site("south", code="from fed.remote import node\nnode._REFUSAL_SECONDS = 0")
     misled = machines.site("north", "--key", tmp_path / "other/to-send/north.key")
     misled.ends(2)
     assert "is not the one in this site's key" in misled.output
@@ -113,7 +115,10 @@ def test_flower_lets_in_only_registered_sites_and_only_to_the_fleet_routes(machi
             assert client.post(f"https://127.0.0.1:{own_port}/v1/{path}").status_code != 404
             assert client.post(f"https://127.0.0.1:{machines.port}/v1/{path}").status_code == 404
 
-    (home,) = {process.environ().get("FLWR_HOME") for process in server.processes()} - {os.environ.get("FLWR_HOME")}
+    (home,) = {process.environ().get("FLWR_HOME") for process in server.processes()} - {
+        None,
+        os.environ.get("FLWR_HOME"),
+    }
     server.process.kill()
     until(lambda: not server.processes(), "Flower to end with the server")
     assert not Path(home).exists()
@@ -157,8 +162,8 @@ def test_flower_resumes_a_killed_server_from_its_last_round(machines, backbone, 
     sites[0].says("round 2 of 3")
     server.lose_power()
     server = machines.server(*PERSONAL)
-    simulate(machines.data, backbone, tmp_path / "simulation", *PERSONAL)
     for command in (server, *sites):
         command.ends()
+    simulate(machines.data, backbone, tmp_path / "simulation", *PERSONAL)
     assert "round 1 of 3" not in server.output
     assert_same_tensors(tmp_path / "server", [tmp_path / "north", tmp_path / "south"], tmp_path / "simulation")

@@ -5,11 +5,29 @@ from fed import TRAINER_REGISTRY, Predictor, UserError
 from fed.cli.main import main
 from fed.federation.messages import Message
 from fed.federation.server import FedAvg
+from fed.remote import site as site_module
 from fed.utils.tensor_files import read_tensors
 from machines import assert_same_tensors, results_of, simulate
 from support import CLASSES, write_backbone, write_images
 
 FEDERATED = [name for name in TRAINER_REGISTRY.registered_names() if TRAINER_REGISTRY.get(name).mode == "federated"]
+
+
+class Clock:
+    """Time passes only while the server sleeps, so a deadline costs no wait and a slow machine cannot miss one."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += 0.1 if seconds else 0
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    monkeypatch.setattr("fed.remote.sites.time", Clock())
 
 
 def round_of(asked):
@@ -211,8 +229,6 @@ def test_a_sites_folder_is_not_mixed_with_another_run(network, tmp_path):
 
 
 def test_a_site_loads_clip_and_encodes_its_images_once(network, monkeypatch):
-    from fed.remote import site as site_module
-
     loads, load = [], site_module.backbone_of
     monkeypatch.setattr(site_module, "backbone_of", lambda *arguments: loads.append(1) or load(*arguments))
     network.run()

@@ -23,10 +23,11 @@ def seeds(tmp_path_factory, backbone):
     """Three seeds of one experiment, on a folder and classes with awkward names."""
     home = tmp_path_factory.mktemp("report")
     images = support.write_images(home / NASTY, ["<script>", "$x^$ & 猫", "cat", "dog"])
+    keys = ["FED.VALIDATE_EVERY", 1, "FED.FINETUNE_EPOCHS", 1, "TTA.VIEWS", 2]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDPROMPT_CACHE", str(home / "cache"))
         for seed in (1, 2, 3):
-            support.train(images, backbone, home / f"runs/seed{seed}", "SEED", seed, "FED.VALIDATE_EVERY", 1)
+            support.train(images, backbone, home / f"runs/seed{seed}", "SEED", seed, *keys, trainer="COTE")
     return home / "runs"
 
 

@@ -20,7 +20,7 @@ KEYS += ["TRAINER.ROWS", "COTE"]
 @pytest.mark.processes
 def test_a_run_killed_twenty_times_across_its_stages_ends_as_an_unbroken_one(backbone, tmp_path, monkeypatch):
     images = support.write_images(tmp_path / "images", each=6)
-    command = support.arguments(images, backbone, tmp_path / "unused", *KEYS)
+    command = support.arguments(images, backbone, tmp_path / "unused", *KEYS, trainer="COTE")
     program = [sys.executable, ROOT / "tests/killing.py", tmp_path / "unbroken", tmp_path / "killed", *command]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     kills = subprocess.run(program, env=environment, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
@@ -29,25 +29,26 @@ def test_a_run_killed_twenty_times_across_its_stages_ends_as_an_unbroken_one(bac
     assert {f"{stage} within" for stage in stages} <= set(kills)
     (tmp_path / f"killed/PromptFL/.{'0' * 32}.partial").touch()
     monkeypatch.setenv("FEDPROMPT_CACHE", str(tmp_path / "killed cache"))
-    support.train(images, backbone, tmp_path / "killed", *KEYS)
+    support.train(images, backbone, tmp_path / "killed", *KEYS, trainer="COTE")
     assert_same_run(tmp_path / "unbroken", tmp_path / "killed")
     assert not list((tmp_path / "killed").rglob("*.partial"))
 
 
-def test_a_full_disk_names_the_file_and_the_run_carries_on_later(train, tmp_path, monkeypatch, refusal):
+def test_a_full_disk_names_the_file_and_the_run_carries_on_later(train_cold, tmp_path, monkeypatch, refusal):
     def fill_up(_):
         if not next(room, 0):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
+    keys = [*KEYS[:4], "TTA.METHODS", "COTE", "TTA.VIEWS", 2]
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", fill_up)
         for writes in (1, 3, 6, 9):
             room = iter(range(writes, 0, -1))
-            line = refusal(train, "full", *KEYS[:4])
+            line = refusal(train_cold, "full", *keys)
             assert f"No space left on device: '{tmp_path}" in line and "run the same command" in line
             assert not list(tmp_path.rglob("*.partial"))
-    train("full", *KEYS[:4])
-    train("unbroken", *KEYS[:4])
+    train_cold("full", *keys)
+    train_cold("unbroken", *keys)
     assert_same_run(tmp_path / "unbroken", tmp_path / "full")
 
 
@@ -59,18 +60,19 @@ def test_a_log_that_cannot_be_written_ends_the_run_with_one_line(train, tmp_path
     assert "No space left" in refusal(train, "run", trainer="ZeroshotCLIP")
 
 
-def test_one_changed_byte_is_named_in_a_checkpoint_and_mended_in_the_cache(train, tmp_path, refusal, capsys):
+def test_one_changed_byte_is_named_in_a_checkpoint_and_mended_in_the_cache(train_cold, tmp_path, refusal, capsys):
     def damage(file):
         content = file.read_bytes()
         file.write_bytes(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])
 
-    train("first")
+    keys = ["FED.ROUNDS", 1, "FED.FINETUNE_EPOCHS", 1, "TTA.METHODS", "TPT", "TTA.VIEWS", 2]  # so that views are cached
+    train_cold("first", *keys)
     for file in (tmp_path / "cache").rglob("*.safetensors"):
         damage(file)
-    assert train("second")["images_encoded"] > 0
+    assert train_cold("second", *keys)["images_encoded"] > 0
     assert "is damaged; its features will be computed again" in capsys.readouterr().out
     learned = [support.stored_tensors(tmp_path / name) for name in ("first", "second")]
     assert all(tensor.allclose(learned[1][name], atol=1e-5) for name, tensor in learned[0].items())
     (tmp_path / "first/results.json").unlink()
     damage(tmp_path / "first/PromptFL/checkpoint.safetensors")
-    assert "PromptFL/checkpoint.safetensors is missing or damaged (its checksum" in refusal(train, "first")
+    assert "PromptFL/checkpoint.safetensors is missing or damaged (its checksum" in refusal(train_cold, "first", *keys)

@@ -4,7 +4,6 @@ import json
 import logging
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -13,6 +12,7 @@ import filelock
 import open_clip
 import pytest
 import torch
+from forking import start
 from PIL import Image
 
 import support
@@ -20,11 +20,11 @@ from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, Adapter, Trainer
 from fed.cli.main import main
 from fed.federation.client import Client
 from fed.utils.tensor_files import read_tensors
-from support import CLASSES, ROOT, assert_same_run, stored_tensors
+from support import CLASSES, assert_same_run, stored_tensors
 
 
 def test_a_run_prints_its_table_and_writes_its_folder(train, tmp_path, capsys):
-    results = train("run")
+    results = train("run", trainer="COTE")
     assert (results["format"], results["seed"], results["protocol"]) == (1, 1, "BRFL")
     assert list(results["methods"]) == ["ZeroshotCLIP", "PromptFL", "PromptFL+FT", "COTE"]
     printed = capsys.readouterr()
@@ -47,7 +47,7 @@ def test_a_run_prints_its_table_and_writes_its_folder(train, tmp_path, capsys):
 
 def test_the_table_is_printed_though_a_host_has_silenced_logging(train, capsys, monkeypatch):
     monkeypatch.setattr(logging.root.manager, "disable", logging.WARNING)
-    train("run")
+    train("run", "FED.FINETUNE_EPOCHS", 1)
     assert "PromptFL+FT" in capsys.readouterr().out
     assert logging.root.manager.disable == logging.WARNING
 
@@ -64,26 +64,27 @@ def test_zero_shot_counts_equal_open_clips(backbone, tmp_path):
     assert 0 < correct == results["clients"]["ZeroshotCLIP"]["0"]["accuracy"]["correct"]
 
 
-def test_a_second_run_encodes_only_what_is_new(train):
-    assert train("first")["images_encoded"] > 120
-    assert train("other rate", "OPTIM.LR", 0.02)["images_encoded"] == 0
+def test_a_second_run_encodes_only_what_is_new(train_cold):
+    assert train_cold("first", trainer="COTE")["images_encoded"] > 120
+    assert train_cold("other rate", "OPTIM.LR", 0.02, trainer="COTE")["images_encoded"] == 0
     official = ["PROTOCOL", "official", "SEED"]
-    assert 0 < train("other seed", *official, 2, trainer="PromptFL")["images_encoded"] <= 120 - 72 - 24
-    assert train("other method", *official, 3, trainer="FedTPG")["images_encoded"] == 0
+    assert 0 < train_cold("other seed", *official, 2, trainer="PromptFL")["images_encoded"] <= 120 - 72 - 24
+    assert train_cold("other method", *official, 3, trainer="FedTPG")["images_encoded"] == 0
 
 
-def test_paths_file_names_and_workers_do_not_change_a_run(train, images, backbone, tmp_path, monkeypatch):
-    train("first")
+def test_paths_file_names_and_workers_do_not_change_a_run(images, backbone, tmp_path):
+    keys = ["FED.ROUNDS", 1, "FED.FINETUNE_EPOCHS", 1]
+    support.train(images, backbone, tmp_path / "first", *keys, trainer="COTE")
     moved = shutil.copytree(images, tmp_path / "moved")
     for file in list(moved.rglob("*.png")):
         file.rename(file.with_name(f"é {99 - int(file.stem)}.PNG"))
-    support.train(moved, backbone, tmp_path / "second", "DATALOADER.NUM_WORKERS", 0)
+    support.train(moved, backbone, tmp_path / "second", *keys, "DATALOADER.NUM_WORKERS", 0, trainer="COTE")
     assert_same_run(tmp_path / "first", tmp_path / "second")
 
 
-def test_a_run_stopped_at_any_write_resumes_to_the_unbroken_result(train, tmp_path, monkeypatch):
-    keys = ["FED.CHECKPOINT_SECONDS", 0, "FED.FRACTION", 0.67, "FED.FINETUNE_EPOCHS", 1]
-    train("unbroken", *keys)
+def test_a_run_stopped_at_any_write_resumes_to_the_unbroken_result(train_cote, tmp_path, monkeypatch):
+    keys = ["FED.CHECKPOINT_SECONDS", 0, "FED.FRACTION", 0.67]
+    train_cote("unbroken", *keys)
     replace, writes, stops = Path.replace, [], 0
 
     def stop_at_every_fourth_write(self, target):
@@ -95,7 +96,7 @@ def test_a_run_stopped_at_any_write_resumes_to_the_unbroken_result(train, tmp_pa
     monkeypatch.setattr(Path, "replace", stop_at_every_fourth_write)
     while not (tmp_path / "broken/results.json").exists():
         try:
-            train("broken", *keys)
+            train_cote("broken", *keys)
         except SystemExit as ending:
             assert ending.code == 130
             stops += 1
@@ -105,32 +106,32 @@ def test_a_run_stopped_at_any_write_resumes_to_the_unbroken_result(train, tmp_pa
 
 
 def test_a_killed_process_resumes_to_the_unbroken_result(train, images, backbone, tmp_path, capsys):
-    keys = ["FED.CHECKPOINT_SECONDS", 0, "FED.ROUNDS", 60]
-    command = [sys.executable, "-m", "fed", *support.arguments(images, backbone, tmp_path / "killed", *keys)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL) as process:
-        log = tmp_path / "killed/log.txt"
-        while process.poll() is None and not (log.exists() and "round 5/" in log.read_text()):
-            time.sleep(0.01)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
+    keys = ["FED.CHECKPOINT_SECONDS", 0, "FED.ROUNDS", 20, "FED.FINETUNE_EPOCHS", 1]
+    process = start(support.arguments(images, backbone, tmp_path / "killed", *keys), tmp_path / "console.txt")
+    log = tmp_path / "killed/log.txt"
+    while process.is_alive() and not (log.exists() and "round 5/" in log.read_text()):
+        time.sleep(0.01)
+    process.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
     train("killed", *keys)
-    assert " of 60 rounds done" in capsys.readouterr().out
+    assert " of 20 rounds done" in capsys.readouterr().out
     train("unbroken", *keys)
     assert_same_run(tmp_path / "unbroken", tmp_path / "killed")
 
 
-def test_a_folder_with_other_settings_data_or_weights_is_refused_untouched(train, images, backbone, tmp_path, refusal):
+def test_a_folder_with_other_settings_data_or_weights_is_refused_untouched(train_cote, tmp_path, refusal):
     def contents():
         return {path: path.read_bytes() for path in (tmp_path / "run").rglob("[!.]*") if path.is_file()}
 
-    train("run")
+    train_cote("run")
     before = contents()
-    assert "OPTIM.LR is 0.01 there and 0.5 here" in refusal(train, "run", "OPTIM.LR", 0.5)
-    assert "TTA.COTE.TAU is 0.9 there and 0.5 here" in refusal(train, "run", "TTA.COTE.TAU", 0.5)
+    assert "OPTIM.LR is 0.01 there and 0.5 here" in refusal(train_cote, "run", "OPTIM.LR", 0.5)
+    assert "TTA.COTE.TAU is 0.9 there and 0.5 here" in refusal(train_cote, "run", "TTA.COTE.TAU", 0.5)
     other_images = support.write_images(tmp_path / "things", seed=1)
-    assert "not the same images" in refusal(support.train, other_images, backbone, tmp_path / "run")
+    assert "not the same images" in refusal(train_cote, "run", "--dataset", other_images)
     other_weights = support.write_backbone(tmp_path / "tiny", seed=1)
-    assert "not the same backbone" in refusal(support.train, images, other_weights, tmp_path / "run")
+    assert "not the same backbone" in refusal(train_cote, "run", "--backbone", other_weights)
     assert contents() == before
 
 
@@ -149,32 +150,32 @@ def test_a_damaged_checkpoint_is_named(train, tmp_path, refusal):
     assert "clients/1/round-3.safetensors is missing or damaged" in refusal(train, "run")
 
 
-def test_a_run_repeats_from_its_own_config_even_with_no_seed_given(train, tmp_path):
-    seed = train("first", "SEED", -1)["seed"]
-    assert train("first", "SEED", -1)["seed"] == seed >= 0
+def test_a_run_repeats_from_its_own_config_even_with_no_seed_given(train_cote, tmp_path):
+    seed = train_cote("first", "SEED", -1)["seed"]
+    assert train_cote("first", "SEED", -1)["seed"] == seed >= 0
     main(["train", "--config-file", str(tmp_path / "first/config.yaml"), "--output-dir", str(tmp_path / "second")])
     assert_same_run(tmp_path / "first", tmp_path / "second")
 
 
-def test_output_folders_group_seeds_and_part_settings(images, backbone, tmp_path):
+def test_output_folders_group_seeds_and_part_settings(images, backbone, tmp_path, warm_cache):
     for keys in (["SEED", 1], ["SEED", 2], ["OPTIM.LR", 0.1]):
         output = tmp_path / "{dataset}/{trainer}/{settings}/seed{seed}"
-        main(support.arguments(images, backbone, output, *keys, trainer="PromptFL"))
+        main(support.arguments(images, backbone, output, "FED.ROUNDS", 1, *keys))
     groups = [sorted(run.name for run in group.iterdir()) for group in (tmp_path / "things/PromptFL").iterdir()]
     assert sorted(groups) == [["seed1"], ["seed1", "seed2"]]
 
 
-def test_model_dir_reuses_the_stages_that_fit(train, tmp_path, monkeypatch, refusal):
-    train("first")
-    train("fresh", "FED.FINETUNE_LR", 0.1, "TTA.COTE.TAU", 0.3)
+def test_model_dir_reuses_the_stages_that_fit(train_cote, tmp_path, monkeypatch, refusal):
+    train_cote("first")
+    train_cote("fresh", "FED.FINETUNE_LR", 0.1, "TTA.COTE.TAU", 0.3)
     source = ["--model-dir", tmp_path / "first"]
     monkeypatch.setattr(Client, "fit", lambda *_: pytest.fail("trained again"))
-    train("reused", *source, "FED.FINETUNE_LR", 0.1, "TTA.COTE.TAU", 0.3)
+    train_cote("reused", *source, "FED.FINETUNE_LR", 0.1, "TTA.COTE.TAU", 0.3)
     assert_same_run(tmp_path / "fresh", tmp_path / "reused")
     monkeypatch.setattr(Client, "_train", lambda *_: pytest.fail("fine-tuned again"))
-    assert train("validation", *source, "--eval-only", "TEST.SPLIT", "val")["split"] == "val"
-    assert "FED.ROUNDS is 3 there and 4 here" in refusal(train, "longer", *source, "FED.ROUNDS", 4)
-    assert "no trained PromptFL" in refusal(train, "nothing", "--eval-only")
+    assert train_cote("validation", *source, "--eval-only", "TEST.SPLIT", "val")["split"] == "val"
+    assert "FED.ROUNDS is 3 there and 4 here" in refusal(train_cote, "longer", *source, "FED.ROUNDS", 4)
+    assert "no trained PromptFL" in refusal(train_cote, "nothing", "--eval-only")
 
 
 def test_model_dir_replaces_a_training_that_was_only_begun(train, tmp_path, monkeypatch):
@@ -212,12 +213,14 @@ def test_model_dir_takes_the_methods_that_match_and_trains_the_rest(train, tmp_p
     ],
 )
 def test_a_key_that_the_run_does_not_read_gets_a_notice(train, capsys, keys, notice):
-    train("plain")
-    assert [line.split(",")[0] for line in capsys.readouterr().out.splitlines() if "Not used" in line] == [
-        "Not used: OPTIM.MAX_EPOCH"
-    ]
-    train("run", *keys)
+    train("run", "FED.ROUNDS", 1, "OPTIM.MAX_EPOCH", 1, "TTA.METHODS", "", *keys, trainer="COTE")
     assert f"Not used: {notice}" in capsys.readouterr().out
+
+
+def test_the_keys_that_a_run_reads_get_no_notice(train_cote, capsys):
+    train_cote("run")
+    notices = [line.split(",")[0] for line in capsys.readouterr().out.splitlines() if "Not used" in line]
+    assert notices == ["Not used: OPTIM.MAX_EPOCH"]
 
 
 def test_a_nan_loss_stops_the_run_and_leaves_the_last_good_checkpoint(train, tmp_path, registering, refusal):
@@ -259,12 +262,10 @@ def test_a_users_adapter_joins_the_table_with_its_own_keys(train, registering):
             prompt = getattr(model, f"{self.options.PROMPT}_prompt")
             return model.clip.logits(stream.features, prompt).softmax(1), {"images": len(stream)}
 
-    methods = train("global", "TTA.METHODS", "Either")["methods"]
+    keys = ["FED.FINETUNE_EPOCHS", 5, "TTA.METHODS", "Either"]
+    methods = train("global", *keys)["methods"]
     assert methods["Either"] == methods["PromptFL"] != methods["PromptFL+FT"]
-    assert (
-        train("local", "TTA.METHODS", "Either", "TTA.EITHER.PROMPT", "local")["methods"]["Either"]
-        == methods["PromptFL+FT"]
-    )
+    assert train("local", *keys, "TTA.EITHER.PROMPT", "local")["methods"]["Either"] == methods["PromptFL+FT"]
 
 
 def test_an_adapter_is_refused_before_training_after_a_trainer_with_no_prompt(train, tmp_path, registering, refusal):
@@ -304,7 +305,7 @@ def test_an_adapter_is_refused_before_training_after_a_trainer_with_no_prompt(tr
     ],
 )
 def test_a_mistake_gets_one_line_before_anything_is_written(train, tmp_path, refusal, keys, words):
-    assert words in refusal(train, "run", *keys)
+    assert words in refusal(train, "run", *keys, trainer="COTE")
     assert not (tmp_path / "run").exists()
 
 

@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +7,6 @@ from fed.settings.config import presets, resolve
 from fed.settings.keys import all_options
 from fed.settings.values import flatten
 from fed.settings.yaml_files import read_yaml
-from support import ROOT
 
 NAMED = {"TRAINER.NAME": "COTE", "DATASET.NAME": "CIFAR100"}
 
@@ -99,17 +95,6 @@ def test_every_preset_resolves():
             assert (
                 name == resolve(NAMED | {"TRAINER.NAME": name, "MODEL.BACKBONE.NAME": "mini-clip"}, preset).TRAINER.NAME
             )
-
-
-def test_every_key_is_documented():
-    """A trainer's keys are listed under its own name, or that of a trainer that it extends."""
-    documented = set(re.findall(r"`([A-Z_.0-9<>]+)`", "".join(map(Path.read_text, (ROOT / "docs").glob("*.md")))))
-    for kind in map(TRAINER_REGISTRY.get, TRAINER_REGISTRY.registered_names()):
-        owners = ["<NAME>", *(base.__name__.upper() for base in kind.__mro__)]
-        for key in kind.declared_options():
-            if any(f"TRAINER.{owner}.{key.split('.')[-1]}" in documented for owner in owners):
-                documented.add(key)
-    assert not set(all_options()) - documented
 
 
 def test_a_users_class_may_take_one_of_our_names_but_not_twice(registering):

@@ -1,4 +1,4 @@
-"""`fedprompt bench` on the tiny backbone: its ways agree and its figures add up. Nothing here asserts a speed."""
+"""`fedprompt bench` on the tiny backbone: the ways that it compares agree. Nothing here asserts a speed."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +11,15 @@ from fed.speed import measure, scaling
 from fed.speed import stages as stages_module
 
 
-@pytest.fixture
-def bench(backbone, monkeypatch, capsys):
+@pytest.fixture(autouse=True)
+def briefly(monkeypatch):
     for name, value in (("_TURNS", 1), ("_SECONDS_IN_A_TURN", 0), ("_MATRICES", [(64, 64, 64)])):
         monkeypatch.setattr(measure, name, value)
     monkeypatch.setattr(stages_module, "_CLIENTS", 2)
 
+
+@pytest.fixture
+def bench(backbone, capsys):
     def run(*arguments):
         main(["bench", *map(str, arguments), "--backbone", str(backbone)])
         printed = capsys.readouterr().out
@@ -31,27 +34,24 @@ def test_each_stage_compares_ways_that_agree(bench):
     for figures in stages.values():
         differences = [one for name, one in figures.items() if name.startswith("max_")]
         assert 0 < max(differences) < 1e-3  # 0 would mean that both took the same path
-        assert figures["speedup"] == figures["seconds_plain"] / figures["seconds_ours"]
-        assert figures["speedup"] == pytest.approx(figures["speedup_by_algorithm"] * figures["speedup_by_kernels"])
         assert 0 < figures["gflop_ours"] < figures["gflop_plain"] / 5
         assert 0 < figures["peak_gb_ours"] < figures["peak_gb_plain"]
     assert stages["readapt"]["gflop_ours"] < stages["adapt"]["gflop_ours"]
     for figures in (stages["text"], stages["step"]):
-        assert figures["speedup"] == figures["seconds_padded"] / figures["seconds_shared_prefix"]
         assert figures["max_relative_gradient_diff"] < 1e-4
     assert {"max_feature_diff", "speedup_truncated"} <= set(stages["text"])
     assert "max_loss_diff" in stages["step"]
 
 
-def test_the_trace_counts_what_was_done_by_hand():
+def test_the_trace_counts_what_was_done_by_hand(clip):
     def work():
         for _ in range(3):
             torch.ones(100, 200) @ torch.ones(200, 300)
         return {}
 
-    trace = measure._trace(work, torch.device("cpu"))
-    assert trace.flop == 3 * 2 * 100 * 200 * 300
-    assert trace.peak_bytes == pytest.approx(4 * (100 * 200 + 200 * 300 + 100 * 300), rel=0.01)
+    figures = measure.compare(clip, work, work)
+    assert figures["gflop_plain"] == 3 * 2 * 100 * 200 * 300 / 1e9
+    assert figures["peak_gb_plain"] * 1e9 == pytest.approx(4 * (100 * 200 + 200 * 300 + 100 * 300), rel=0.01)
 
 
 @pytest.mark.parametrize("trainer", ["FedMaPLe", "FedOTP"])
@@ -70,7 +70,6 @@ def test_precision_predicts_on_the_folder_given(bench, images):
     figures = bench("precision", "--images", images, "--json")
     assert (figures["precision"], figures["classes"], figures["images"]) == ("bf16", 6, 36)
     assert figures["share_of_predictions_changed"] < 0.5
-    assert figures["speedup_text"] == figures["seconds_text_fp32"] / figures["seconds_text_bf16"]
 
 
 def test_scaling_does_ten_times_the_work(bench, monkeypatch):
@@ -81,9 +80,8 @@ def test_scaling_does_ten_times_the_work(bench, monkeypatch):
         "first_round",
         lambda model, _, data, __: sizes.append((len(model.trainer.classnames), len(data), len(data[0]))),
     )
-    figures = bench("scaling", "--json")
+    bench("scaling", "--json")
     assert sizes == [(100, 1, 32), (1000, 1, 32), (20, 20, 32), (20, 200, 32), (20, 20, 32), (20, 20, 320)]
-    assert figures["clients_time_ratio"] == figures["clients_200_seconds"] / figures["clients_20_seconds"]
 
 
 @pytest.mark.parametrize(

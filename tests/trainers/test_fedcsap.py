@@ -14,7 +14,7 @@ KNOWN, LABELS = Classes(CLASSES), torch.tensor([0, 1, 2, 3, 4, 5, 0])
 
 def block_means(clip, pixels):
     tower, means = clip.model.visual, []
-    x = tower._embeds(pixels)
+    x = tower._embeds(pixels)  # noqa: SLF001
     for block in tower.transformer.resblocks:
         x = block(x)
         means.append(x[:, 1:].mean(1))
@@ -93,7 +93,7 @@ def test_test_images_get_the_mean_style_of_training_unless_transductive(clip):
         for rows in (slice(0, 3), slice(3, 5)):
             model.backward(KNOWN, batch[rows], LABELS[rows])
         model.logits(model.shared() | model.personal(), KNOWN, batch[5:])
-        torch.testing.assert_close(model.trainer._mu, expected.features.mean(0))
+        torch.testing.assert_close(model.trainer._mu, expected.features.mean(0))  # noqa: SLF001
         assert ("transductive" in "".join(model.trainer.notes)) == (style == "transductive")
 
 

@@ -14,6 +14,7 @@ from fed.trainers.fedotp import _transport
 from fed.utils.tensor_files import read_tensors
 from support import (
     CLASSES,
+    FEW_ITERATIONS,
     assert_same_values_and_gradients,
     make_trainer,
     random_batch,
@@ -77,7 +78,7 @@ def test_fedotp_equals_a_loop_over_images_and_classes(clip):
 
 
 def test_every_client_is_in_fedotps_first_round(train):
-    keys = [*ALONE, "FED.FRACTION", 0.34]
+    keys = [*ALONE, *FEW_ITERATIONS, "FED.FRACTION", 0.34]
     assert [one["clients"] for one in train("ot", *keys, trainer="FedOTP")["rounds"]["FedOTP"]] == [3, 1, 1]
     assert [one["clients"] for one in train("fl", *keys, trainer="PromptFL")["rounds"]["PromptFL"]] == [1, 1, 1]
 

@@ -61,7 +61,7 @@ def test_tent_matches_hand_computed_steps(model, stream):
 
 
 def test_episodic_tent_takes_each_batch_alone(model, stream):
-    last = Stream(stream.pictures[-4:], stream._encode, 1, 1)
+    last = Stream(stream.pictures[-4:], stream.encode, 1, 1)
     alone, _ = make_hook("TENT", STEPS=2).run(model, last)
     torch.testing.assert_close(make_hook("TENT", STEPS=2, EPISODIC=True).run(model, stream)[0][-4:], alone)
     assert not torch.allclose(make_hook("TENT", STEPS=2).run(model, stream)[0][-4:], alone, atol=1e-3)
@@ -89,7 +89,7 @@ def test_batched_tpt_equals_a_plain_loop_over_images(model, stream, monkeypatch,
 
 def test_tpts_result_does_not_depend_on_the_images_before(model, stream):
     whole, _ = make_hook("TPT").run(model, stream)
-    backwards, _ = make_hook("TPT").run(model, Stream(stream.pictures[:-6:-1], stream._encode, 1, 20))
+    backwards, _ = make_hook("TPT").run(model, Stream(stream.pictures[:-6:-1], stream.encode, 1, 20))
     torch.testing.assert_close(backwards, whole.flip(0)[:5], rtol=0, atol=2e-4)
 
 

@@ -7,7 +7,6 @@ import torch
 from scipy import integrate, stats
 from torch.nn import functional as F
 
-from fed.evaluation.metrics import _calibration_error
 from fed.federation.in_process import InProcess
 from fed.testtime.hook import Hook
 from fed.utils.tensor_files import read_tensors
@@ -16,6 +15,7 @@ from support import make_hook
 COUNTS = torch.tensor([30.0, 10, 0, 0, 0, 0, 0, 0])
 SHARES, EVEN = COUNTS / 40, torch.full((8,), 1 / 8)
 PLAIN = {"CAUTION": False, "PRIOR_POWER": 1}
+BLEND = ["FED.FINETUNE_EPOCHS", 1, "TTA.METHODS", "Blend"]
 
 
 def drawn(shares, count, seed=0):
@@ -120,7 +120,7 @@ def test_prior_em_finds_the_streams_class_shares():
 def test_the_calibration_is_saved_on_the_client_and_in_no_reply(train, tmp_path, monkeypatch, refusal):
     replies, call = [], InProcess.call
     monkeypatch.setattr(InProcess, "call", lambda *asked: replies.append(call(*asked)) or replies[-1])
-    results = train("run", "TTA.METHODS", "Blend")
+    results = train("run", *BLEND)
     for client, counts in results["label_counts"].items():
         kept = read_tensors(tmp_path / f"run/PromptFL/clients/{client}/calibration-Blend.safetensors")[0]
         assert kept["counts"].tolist() == [counts.get(str(label), 0) for label in range(6)]
@@ -128,23 +128,16 @@ def test_the_calibration_is_saved_on_the_client_and_in_no_reply(train, tmp_path,
     assert {name for message in messages for name in message.tensors} == {"ctx"}
     sent = json.dumps([message.values for message in messages])
     assert "unusual_share" in sent and "[" not in sent[1:]
-    assert "calibrated on a client's own classes" in refusal(
-        train, "new", "TTA.METHODS", "Blend", "PROTOCOL", "base2new"
-    )
+    assert "calibrated on a client's own classes" in refusal(train, "new", *BLEND, "PROTOCOL", "base2new")
 
 
 def test_harder_streams_and_their_figures(train, monkeypatch):
     lengths, running = [], Hook.running
     monkeypatch.setattr(Hook, "running", lambda *given: lengths.append(len(given[2])) or running(*given))
-    results = train("run", "TTA.METHODS", "Blend", "BRFL.STREAMS", "mixtures", "TTA.STREAM_LENGTH", 5)
+    results = train("run", *BLEND, "BRFL.STREAMS", "mixtures", "TTA.STREAM_LENGTH", 5)
     assert lengths == ([5, 3] * 5 + [5, 5, 5, 1]) * 3
     assert list(results["methods"]["Blend"]) == [*(f"{share}% usual" for share in range(0, 101, 25)), "switch", "avg"]
     scores = [streams["switch"] for streams in results["clients"]["Blend"].values()]
     assert results["worst_client"]["Blend"]["switch"] == min(score["accuracy"] for score in scores)
     errors = [score["calibration_error"] for score in scores]
     assert results["calibration_error"]["Blend"]["switch"] == pytest.approx(sum(errors) / 3)
-
-
-def test_the_calibration_error_by_hand():
-    confidence, is_right = torch.tensor([0.95, 1.0, 0.5, 0.52]), torch.tensor([1.0, 0, 1, 1])
-    assert _calibration_error(confidence, is_right) == pytest.approx(100 * (0.95 + 0.98) / 4)

@@ -100,7 +100,7 @@ def test_each_step_changes_its_own_images_and_no_others(model, stream):
 
 
 def test_the_low_step_raises_entropy_as_printed_and_lowers_it_as_tpt_does(model, stream):
-    one_view = Stream(stream.pictures, stream._encode, 1, views=1)
+    one_view = Stream(stream.pictures, stream.encode, 1, views=1)
     before, raised, lowered = (
         tuning.entropy(adapt(model, one_view, TAU=1, **options)[0].log())
         for options in ({"LOW_LR": 0}, {"LOW_LR": 1e-5}, {"LOW_LR": 1e-5, "LOW_LOSS": "tpt"})
@@ -126,7 +126,7 @@ def test_the_keys_say_whose_predictions_route_and_split(model, stream):
 
 
 def test_a_stream_of_one_image_stays_with_the_local_prompt(model, stream):
-    _, readings = adapt(model, Stream(stream.pictures[:1], stream._encode, 1, 4))
+    _, readings = adapt(model, Stream(stream.pictures[:1], stream.encode, 1, 4))
     assert (readings["psi"], readings["route"]) == (0, "local")
 
 
