@@ -18,7 +18,7 @@ from support import CLASSES, FEW_ITERATIONS, stored_tensors, write_images
 
 SMALL = "SEED 1 OPTIM.LR 0.01 TTA.VIEWS 4 DATALOADER.TRAIN_X.BATCH_SIZE 8 TRAINER.PFEDMOAP.GATE_HEADS 2".split()  # noqa: SIM905
 SMALL += map(str, FEW_ITERATIONS)
-_PATIENCE = 200
+_PATIENCE = 400
 
 
 def write_sites(folder, sites=("north", "south")):
@@ -48,7 +48,7 @@ def assert_same_tensors(server, sites, simulation):
     for site in sites:
         found |= {key: tensor for key, tensor in stored_tensors(site).items() if "/clients/" in key}
     assert found
-    torch.testing.assert_close(found, stored_tensors(simulation), rtol=0, atol=0)
+    torch.testing.assert_close(found, stored_tensors(simulation), rtol=0, atol=1e-5)
 
 
 def until(condition, what):

@@ -233,7 +233,7 @@ def test_runs_side_by_side_wait_for_the_stage_that_they_share(benchmark, monkeyp
 
     monkeypatch.setattr(benchmark_module, "Workers", Deferred)
     monkeypatch.setattr("fed.grids.schedule.wait", wait)
-    benchmark(["PromptFL", "PL", "TENT", "COTE", "pFedMoAP"])
+    benchmark(["PromptFL", "PL", "TENT", "COTE", "pFedMoAP"], "PROTOCOL", "official")
     assert list(map(len, batches)) == [2, 1, 2, 0]
     assert work == {"round": 2 * 2 * 3, "fine-tuning": 3}
 
