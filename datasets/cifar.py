@@ -13,21 +13,21 @@ from fed.datasets.reading.download import Source, download
 
 
 class _CIFAR(StoredDataset):
-    _source: ClassVar[Any]
+    source: ClassVar[Any]
     replaces_dassl = True  # Dassl's are semi-supervised sets with no class names
 
     def __init__(self, cfg: CfgNode) -> None:
         root = data_root(cfg)
         self.download_to(root)
         try:
-            train, test = (self._source(root, train=train) for train in (True, False))
+            train, test = (self.source(root, train=train) for train in (True, False))
         except RuntimeError as error:
             raise UserError(self.status(root)[1]) from error
         super().__init__(_items(train, "train"), test=_items(test, "test"))
 
     @classmethod
     def status(cls, root: Path) -> tuple[str, str]:
-        source = cls._source
+        source = cls.source
         home = root / source.base_folder
         if not home.exists():
             return "absent", "downloaded on first use"
@@ -38,7 +38,7 @@ class _CIFAR(StoredDataset):
 
     @classmethod
     def download_to(cls, root: Path) -> str:
-        source = cls._source
+        source = cls.source
         download([Source(source.url, (source.base_folder,), source.filename, source.tgz_md5)], root)
         return ""
 
@@ -55,7 +55,7 @@ class CIFAR10(_CIFAR):
     """60,000 images of 32 px in 10 classes. Downloaded on first use."""
 
     title = "cifar10"
-    _source = torchvision.datasets.CIFAR10
+    source = torchvision.datasets.CIFAR10
 
 
 @DATASET_REGISTRY.register()
@@ -63,4 +63,4 @@ class CIFAR100(_CIFAR):
     """60,000 images of 32 px in 100 classes. Downloaded on first use."""
 
     title = "cifar100"
-    _source = torchvision.datasets.CIFAR100
+    source = torchvision.datasets.CIFAR100

@@ -9,7 +9,7 @@ from tabulate import tabulate
 from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY, DatasetBase, Datum, UserError
-from fed.data.class_names import name_classes, spelling_aside
+from fed.data.class_names import name_classes, spelling_key
 from fed.data.images import read_pictures
 from fed.datasets.reading.layouts import Entry, read_folder
 from fed.datasets.reading.splits import Splits, seeded_split
@@ -106,7 +106,7 @@ def _with_sites_spelt_alike(entries: list[Entry]) -> list[Entry]:
     usual: dict[str, str] = {}
     spellings = {}
     for site, _ in Counter(entry.site for entry in entries).most_common():
-        spellings[site] = usual.setdefault(spelling_aside(site), site)
+        spellings[site] = usual.setdefault(spelling_key(site), site)
         if spellings[site] != site:
             log.warning(f"The site {spellings[site]!r} is also spelt {site!r}; they are taken as one.")
     respelt = {site for site, spelling in spellings.items() if spelling != site}

@@ -34,7 +34,7 @@ n04275548:815:600 n04310018:820:263 n04347754:833:247 n04389033:847:250 n0459171
 n07697313:933:993 n07697537:934:885 n07714990:937:737 n07718472:943:743 n07720875:945:735 n07734744:947:746
 n07749582:951:320 n07753592:954:323 n07768694:957:326 n09472597:980:362 n09835506:981:954 n12267677:988:327
 """
-_WORDNET_IDS, _PLACES, _LABELS_AT_32 = zip(*(entry.split(":") for entry in _TABLE.split()), strict=True)
+WORDNET_IDS, PLACES, LABELS_AT_32 = zip(*(entry.split(":") for entry in _TABLE.split()), strict=True)
 _SIDE = 32
 
 
@@ -42,7 +42,7 @@ class _WithShifts(Record):
     """Adds the ImageNet-A, -V2 and -R images of the 86 classes as shifted test sets."""
 
     def shifted_sets(self) -> dict[str, list[Datum]]:
-        sources = {"a": (ImageNetA, _WORDNET_IDS), "v2": (ImageNetV2, _PLACES), "r": (ImageNetR, _WORDNET_IDS)}
+        sources = {"a": (ImageNetA, WORDNET_IDS), "v2": (ImageNetV2, PLACES), "r": (ImageNetR, WORDNET_IDS)}
         return {name: self._shifted(*source) for name, source in sources.items()}
 
     def _shifted(self, variant: type[Record], folders: tuple[str, ...]) -> list[Datum]:
@@ -56,12 +56,12 @@ class _WithShifts(Record):
 class ImageNet86(_WithShifts, ImageNet):
     """The 86 ImageNet classes of BRFL at full size, with its A, V2 and R streams."""
 
-    title, class_count = "imagenet86", len(_WORDNET_IDS)
+    title, class_count = "imagenet86", len(WORDNET_IDS)
 
     def class_folders(self, images: Path) -> dict[str, str]:
         present = super().class_folders(images)
-        _require_all(_WORDNET_IDS, set(present), images)
-        return {folder: present[folder] for folder in _WORDNET_IDS}
+        _require_all(WORDNET_IDS, set(present), images)
+        return {folder: present[folder] for folder in WORDNET_IDS}
 
     def stored_shots(self, shots: int, seed: int) -> None:
         """None, because CoOp's few-shot caches in this folder cover all 1,000 classes."""
@@ -106,7 +106,7 @@ class _ArrayUnpickler(pickle.Unpickler):
 
 
 def _items_in(path: Path) -> list[Datum]:
-    ours = {int(theirs): label for label, theirs in enumerate(_LABELS_AT_32)}
+    ours = {int(theirs): label for label, theirs in enumerate(LABELS_AT_32)}
     try:
         with path.open("rb") as file:
             stored = np.load(file) if path.suffix == ".npz" else _ArrayUnpickler(file, encoding="latin1").load()
@@ -115,7 +115,7 @@ def _items_in(path: Path) -> list[Datum]:
         pixels = np.ascontiguousarray(images[kept].transpose(0, 2, 3, 1))
     except (pickle.UnpicklingError, BadZipFile, EOFError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UserError(f"{path} is not a file of ImageNet32 ({error}); download it again") from error
-    names = [IMAGENET_CLASSNAMES[int(place)] for place in _PLACES]
+    names = [IMAGENET_CLASSNAMES[int(place)] for place in PLACES]
     return [
         Datum(f"{path.name}/{at}", ours[labels[at]], classname=names[ours[labels[at]]], pixels=image)
         for at, image in zip(kept, pixels, strict=True)

@@ -125,4 +125,4 @@ def registering(monkeypatch):
 
     for registry in (ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY):
         registry.registered_names()
-        monkeypatch.setattr(registry, "_classes", dict(registry._classes))  # noqa: SLF001
+        monkeypatch.setattr(registry, "classes", dict(registry.classes))

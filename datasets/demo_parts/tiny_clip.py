@@ -67,7 +67,7 @@ def _train(steps: int) -> open_clip.CLIP:
     rng = generator("demo", "backbone batches")
     for step in progress("Training the demo's backbone", "step", range(steps)):
         images, labels = _draw_batch(digits, rng)
-        loss = cross_entropy(_logits(model, images, prompts[step % len(prompts)]), labels)
+        loss = cross_entropy(clip_logits(model, images, prompts[step % len(prompts)]), labels)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, _MAX_GRADIENT_NORM)
@@ -84,7 +84,7 @@ def _draw_batch(digits: Digits, rng: np.random.Generator) -> tuple[torch.Tensor,
     return (pixels - _PIXEL_MEAN) / _PIXEL_STD, torch.from_numpy(class_labels(hues, digits.values[chosen]))
 
 
-def _logits(model: open_clip.CLIP, images: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+def clip_logits(model: open_clip.CLIP, images: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     """The model's logits, without running the padding, which a causal tower's features never see."""
     length = int(tokens.argmax(dim=1).max()) + 1  # The end token has the highest id.
     shortened = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fed import UserError
-from fed.data.class_names import spelling_aside
+from fed.data.class_names import spelling_key
 from fed.data.files import find_images, passed_over, visible_folders
 from fed.utils.text import composed
 
@@ -120,7 +120,7 @@ def _layout_of(root: Path, placed: Sequence[_Placed]) -> str:
     deep = [image for image in placed if len(image.levels) > 1]
     if not deep:
         return "classes"
-    pairs = {(image.levels[0], spelling_aside(image.levels[1])) for image in deep}
+    pairs = {(image.levels[0], spelling_key(image.levels[1])) for image in deep}
     firsts = {first for first, _ in pairs}
     if like_splits := [first for first in sorted(firsts) if any(map(split_named, re.split(r"[\W_\d]", first)))]:
         raise UserError(

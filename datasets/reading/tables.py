@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fed import UserError
-from fed.data.class_names import spelling_aside
+from fed.data.class_names import spelling_key
 from fed.data.files import image_suffixes
 from fed.datasets.reading.layouts import Entry, split_named
 from fed.settings.yaml_files import load_yaml
@@ -69,7 +69,7 @@ def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
 
     In a table, the lines before the first one that starts with one of `labels` are skipped as headings.
     """
-    known = set(map(spelling_aside, labels))
+    known = set(map(spelling_key, labels))
     if file.suffix.lower() in (".yaml", ".yml", ".json"):
         tree = load_yaml(file, as_text=True)
         if not (isinstance(tree, dict) and all(isinstance(words, str) for words in tree.values())):
@@ -87,7 +87,7 @@ def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
     for label, words in pairs:
         if words and table.setdefault(composed(label), composed(words)) != composed(words):
             raise UserError(f"{file} gives {label!r} two names; remove one")
-    if not known.intersection(map(spelling_aside, table)):
+    if not known.intersection(map(spelling_key, table)):
         raise UserError(
             f"{file} names none of the classes, such as {min(labels)!r}; put the label first, then its words"
         )
@@ -96,7 +96,7 @@ def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
 
 def _naming(rows: Rows, known: set[str]) -> list[int]:
     """The numbers of the lines that give a name to a known label."""
-    return [line for line, row in rows.items() if len(row) > 1 and spelling_aside(row[0]) in known]
+    return [line for line, row in rows.items() if len(row) > 1 and spelling_key(row[0]) in known]
 
 
 def _under_headings(file: Path) -> tuple[Rows, dict[str, int]]:

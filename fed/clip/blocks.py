@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 _QUICK_GELU = 1.702
-_SMALLEST_PACKED = 128 * 128  # weights in a layer; below that, calling oneDNN costs more than it saves
+SMALLEST_PACKED = 128 * 128  # weights in a layer; below that, calling oneDNN costs more than it saves
 # With only AVX2, torch's default is as fast. A timing trial could choose differently each run, and change rounding.
-_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # queries, keys and values, each with its heads concatenated
 
@@ -62,10 +62,10 @@ class FrozenLinear:
     def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, factor: float = 1.0) -> None:
         self._source, self._factor, self._dtype = weight, factor, dtype
         self._bias = None if bias is None else bias.to(dtype)
-        self._packs = weight.is_cpu and dtype == torch.float32 and weight.numel() >= _SMALLEST_PACKED
+        self._packs = weight.is_cpu and dtype == torch.float32 and weight.numel() >= SMALLEST_PACKED
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._packs and _PREFERS_ONEDNN and torch.backends.mkldnn.enabled:
+        if self._packs and PREFERS_ONEDNN and torch.backends.mkldnn.enabled:
             return _PackedProduct.apply(x.to(self._dtype), self)
         return F.linear(x, self._weight, self._bias)
 

@@ -23,7 +23,7 @@ from fed.utils.progress import progress
 
 log = logging.getLogger(__name__)
 
-_SHARD_ROWS = 512
+SHARD_ROWS = 512
 _SHARE_OF_FREE_DISK = 0.8
 _SHARE_OF_BUDGET_FOR_PATCHES = 0.5
 
@@ -60,8 +60,8 @@ class ImageFeatures:
     def __call__(self, images: Sequence[Encodable], part: str = "features") -> Tensor:
         """One part of these images, [N, ...], on the backbone's device. What the cache lacks is encoded."""
         if part not in self.stores:
-            return as_read(part, torch.cat([encoded[part] for encoded in self._encode(images, [part])]))
-        return as_read(part, self._stored(images, part))
+            return normalised_part(part, torch.cat([encoded[part] for encoded in self._encode(images, [part])]))
+        return normalised_part(part, self._stored(images, part))
 
     def _stored(self, images: Sequence[Encodable], part: str) -> Tensor:
         keys = [image.key for image in images]
@@ -91,13 +91,16 @@ class ImageFeatures:
                     return self([images[row] for row in rows.tolist()], part)
                 if part not in held:
                     held[part] = self._stored(images, part)  # still in half precision
-                return as_read(part, held[part][rows])
+                return normalised_part(part, held[part][rows])
             if part not in held and cached:
                 held[part] = self(images, part)
             elif part not in held:
                 passes = list(self._encode(images, (part, *needs)))
                 held.update(
-                    {name: as_read(name, torch.cat([encoded[name] for encoded in passes])) for name in passes[0]}
+                    {
+                        name: normalised_part(name, torch.cat([encoded[name] for encoded in passes]))
+                        for name in passes[0]
+                    }
                 )
             return held[part][rows]
 
@@ -143,8 +146,8 @@ class ImageFeatures:
         if not keys:
             return
         with progress("Encoding images", "image", total=len(keys), delay=1) as bar:
-            for first in range(0, len(keys), _SHARD_ROWS):
-                planned = keys[first : first + _SHARD_ROWS]
+            for first in range(0, len(keys), SHARD_ROWS):
+                planned = keys[first : first + SHARD_ROWS]
                 # Another run that shares the cache may have encoded some of them by now.
                 missing = {key for store in stores for key in store.missing(planned)}
                 shard = [key for key in planned if key in missing]
@@ -167,6 +170,6 @@ class ImageFeatures:
             yield self._clip.image.encode_frozen(pixels, parts)
 
 
-def as_read(part: str, rows: Tensor) -> Tensor:
+def normalised_part(part: str, rows: Tensor) -> Tensor:
     """Rows of a part as trainers read them: in fp32 and of unit length, except block means, which stay as stored."""
     return rows if part == "blocks" else F.normalize(rows.float(), dim=-1)

@@ -69,7 +69,7 @@ def load_model(name: str) -> tuple[Any, Any]:
         raise UserError(f"cannot load the weights of backbone {name!r} ({cause}); {_HOW_TO_SUPPLY}") from error
 
 
-def from_anywhere(name: str) -> str:
+def absolute_name(name: str) -> str:
     """The backbone's name with any path made absolute, so that it works from any folder."""
     path = Path(name).expanduser()
     return str(path.absolute()) if path.exists() else name

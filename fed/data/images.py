@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 # Part of every cache key. Raise it whenever a change to decoding, corruptions or views changes the pixels.
 RENDERING = 2
 _LARGEST_SMALL_IMAGE = 64
-_READER_THREADS, _READ_AT_ONCE = 4, 256
+_READER_THREADS, READ_AT_ONCE = 4, 256
 _SMALLEST_THREADED_BYTES = 16_000  # on smaller files, threads spend more on passing the GIL around than they save
 
 
@@ -111,8 +111,8 @@ def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str =
         ThreadPoolExecutor(_READER_THREADS) as threads,
         progress("Reading images", "image", total=len(items), delay=1) as bar,
     ):
-        for first in range(0, len(items), _READ_AT_ONCE):
-            chunk = items[first : first + _READ_AT_ONCE]
+        for first in range(0, len(items), READ_AT_ONCE):
+            chunk = items[first : first + READ_AT_ONCE]
             if _is_large_unread_file(chunk[0]):  # a guess at the whole chunk, which affects only speed
                 found += threads.map(_picture_or_error, chunk)
             else:

@@ -20,9 +20,9 @@ def base_to_new(cfg: CfgNode, datasets: Mapping[str, Any]) -> Federation:
     for title, dataset in datasets.items():
         source = _Source(cfg, title, dataset)
         base, new = source.halves()
-        clients += [source.client(labels) for labels in class_runs(len(base), cfg.FED.CLASSES_PER_CLIENT)]
+        clients += [source.client(labels) for labels in class_ranges(len(base), cfg.FED.CLASSES_PER_CLIENT)]
         held_out += [source.held_out("base", base), source.held_out("new", new)]
-    return Federation.numbering(clients, held_out)
+    return Federation.numbered(clients, held_out)
 
 
 def coop_base_to_new(cfg: CfgNode, title: str, dataset: Any) -> Federation:
@@ -30,7 +30,7 @@ def coop_base_to_new(cfg: CfgNode, title: str, dataset: Any) -> Federation:
     source = _Source(cfg, title, dataset)
     base, new = source.halves()
     holder = replace(source.client(base), streams={})
-    return Federation.numbering([holder], [source.held_out("base", base), source.held_out("new", new)])
+    return Federation.numbered([holder], [source.held_out("base", base), source.held_out("new", new)])
 
 
 def cross_dataset(cfg: CfgNode, title: str, dataset: Any, targets: Mapping[str, Any]) -> Federation:
@@ -38,12 +38,12 @@ def cross_dataset(cfg: CfgNode, title: str, dataset: Any, targets: Mapping[str, 
     if taken := {"local", "avg"} & set(targets):
         raise UserError(f"a target dataset is called {taken.pop()}, like a column of the table; rename its folder")
     source = _Source(cfg, title, dataset)
-    clients = [source.client(labels) for labels in class_runs(len(source.labels), cfg.FED.CLASSES_PER_CLIENT)]
+    clients = [source.client(labels) for labels in class_ranges(len(source.labels), cfg.FED.CLASSES_PER_CLIENT)]
     tested = {name: _Source(cfg, name, target) for name, target in targets.items()}
-    return Federation.numbering(clients, [target.held_out(name, target.labels) for name, target in tested.items()])
+    return Federation.numbered(clients, [target.held_out(name, target.labels) for name, target in tested.items()])
 
 
-def class_runs(classes: int, each: int) -> list[range]:
+def class_ranges(classes: int, each: int) -> list[range]:
     """Divide the labels into ranges of `each` consecutive classes, one range for each client.
 
     The number of clients is `round(classes / each)`, and the last client takes all the classes that remain.

@@ -38,7 +38,7 @@ def brfl(cfg: CfgNode, title: str, dataset: Any) -> Federation:
         else:
             streams = _streams(cfg, held_out, number)
         clients.append(ClientData(title, classes, _at(pool, share.train), streams, _at(pool, share.val)))
-    return Federation.numbering(clients)
+    return Federation.numbered(clients)
 
 
 def official(cfg: CfgNode, title: str, dataset: Any, count: int) -> Federation:
@@ -65,7 +65,7 @@ def official(cfg: CfgNode, title: str, dataset: Any, count: int) -> Federation:
             raise UserError(f"some of the {count} clients get no {lacking} image; lower FED.NUM_CLIENTS")
         val = [] if val_is_test(dataset) else _at(pools["val"], share.val)
         clients.append(ClientData(title, classes, _at(train, share.train), {site_column(site): scored}, val, site))
-    return Federation.numbering(clients)
+    return Federation.numbered(clients)
 
 
 def site_column(site: str) -> str:
@@ -79,7 +79,7 @@ def brfl_by_site(cfg: CfgNode, title: str, dataset: Any) -> Federation:
     """BRFL's streams where the clients are the dataset's real sites, which keep their own splits."""
     clients = list(official(cfg, title, dataset, 0).clients.values())
     held_out = [scored for client in clients for scored in client.streams.values()]
-    return Federation.numbering(
+    return Federation.numbered(
         [replace(client, streams=_streams(cfg, held_out, number)) for number, client in enumerate(clients)]
     )
 

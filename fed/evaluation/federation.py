@@ -43,7 +43,7 @@ class Federation:
     held_out: Sequence[HeldOut] = ()
 
     @classmethod
-    def numbering(cls, clients: Sequence[ClientData], held_out: Sequence[HeldOut] = ()) -> "Federation":
+    def numbered(cls, clients: Sequence[ClientData], held_out: Sequence[HeldOut] = ()) -> "Federation":
         """Name the clients by number, padded with zeros so that the names sort in order."""
         check_clients(len(clients), "this protocol")
         digits = len(str(len(clients) - 1))

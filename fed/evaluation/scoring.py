@@ -41,7 +41,7 @@ class Row:
 class Evaluator:
     """Scores a model on labelled images, with or without an adapter. The labels never reach the model."""
 
-    common: ClientSetup
+    setup: ClientSetup
     hooks: Mapping[str, Hook]  # by adapter name
     views: int
     lr: float
@@ -55,7 +55,7 @@ class Evaluator:
 
     def alone(self, work: Callable[[], Routine[Result]]) -> Result:
         """Run a routine outside any cohort. It starts again if the GPU runs out of memory."""
-        clip = self.common.model.trainer.clip
+        clip = self.setup.pool.trainer.clip
         return clip.budget.retrying(lambda: alone(clip.text, work()))
 
     def scoring(
@@ -78,9 +78,9 @@ class Evaluator:
             known: an adapter's results for single images. Streams of one model and class list may share it.
             calibration: what the adapter kept of the client's training images.
         """
-        common, pictures = self.common, [example.picture for example in examples]
+        setup, pictures = self.setup, [example.picture for example in examples]
         if not row.adapter:
-            logits = common.model.logits(own, classes, common.features.batch(pictures))
+            logits = setup.pool.logits(own, classes, setup.features.batch(pictures))
             return measure(logits.softmax(1), examples, classes)
         deployed = self.deployed(trained, own, classes, calibration)
         probabilities, readings = yield from self.adapting(row.adapter, deployed, pictures, *occasion, known=known)
@@ -95,9 +95,9 @@ class Evaluator:
         known: Tensors | None = None,
     ) -> Routine[tuple[Tensor, Readings]]:
         """The adapter's probabilities, [N, C], and its readings."""
-        seed, length, results = self.common.seed, self.stream_length or len(pictures), []
+        seed, length, results = self.setup.seed, self.stream_length or len(pictures), []
         for first in range(0, len(pictures), length):
-            stream = Stream(pictures[first : first + length], self.common.features, seed, self.views, known)
+            stream = Stream(pictures[first : first + length], self.setup.features, seed, self.views, known)
             place = (*occasion, first) if first else occasion
             results.append((yield from self.hooks[adapter].running(deployed, stream, seed, *place)))
         probabilities, readings = zip(*results, strict=True)
@@ -107,12 +107,12 @@ class Evaluator:
         self, trained: Tensors, own: Tensors, classes: Classes, calibration: Tensors | None = None
     ) -> Deployed:
         """What an adapter is given of a client's model."""
-        model = self.common.model
-        global_prompt, local_prompt = model.prompt(trained, classes), model.prompt(own, classes)
+        pool = self.setup.pool
+        global_prompt, local_prompt = pool.prompt(trained, classes), pool.prompt(own, classes)
         assert global_prompt and local_prompt, "a trainer with no prompt is refused before training"
-        clip = model.trainer.clip
+        clip = pool.trainer.clip
         template = clip_prompt(clip, classes.template, classes.names)
-        optimisation = self.common.optimisation
+        optimisation = self.setup.optimisation
         kept = {name: tensor.to(clip.device) for name, tensor in (calibration or {}).items()}
         prompts = global_prompt, local_prompt, template
         return Deployed(clip, *prompts, self.lr, optimisation.batch_size, self.chunk, optimisation, calibration=kept)
@@ -122,7 +122,7 @@ class ScoringClient(Client):
     """A client that also holds validation images and test streams, and answers `validate` and `score`."""
 
     def __init__(self, name: str, data: ClientData, evaluator: Evaluator, folder: Path, in_memory: bool) -> None:
-        super().__init__(name, data.train, data.classes, evaluator.common, folder, in_memory)
+        super().__init__(name, data.train, data.classes, evaluator.setup, folder, in_memory)
         self._streams, self._val, self._evaluator = data.streams, data.val, evaluator
 
     def validate(self, message: Message) -> Message:
@@ -135,9 +135,7 @@ class ScoringClient(Client):
 
     def cohort_size(self, verb: str, message: Message) -> int:
         hook = self._evaluator.hooks.get(message.values["adapter"]) if verb == "score" else None
-        return (
-            self.common.model.cohort_size(self.classes) if hook and hook.pauses else super().cohort_size(verb, message)
-        )
+        return self.setup.pool.cohort_size(self.classes) if hook and hook.pauses else super().cohort_size(verb, message)
 
     def kept_reply(self, verb: str, message: Message) -> Message | None:
         if verb == "score" and (file := self._scores_file(Row(**message.values))).exists():
@@ -163,7 +161,7 @@ class ScoringClient(Client):
         if not (hook and hook.calibrates):
             return {}
         deployed, features = self._evaluator.deployed(trained, own, classes), self.images[:].features
-        calibration = hook.calibration(deployed, features, self.labels.clone(), self.common.seed, self.name)
+        calibration = hook.calibration(deployed, features, self.labels.clone(), self.setup.seed, self.name)
         write_tensors(self.folder / CALIBRATION.format(row.adapter), calibration)
         return calibration
 
@@ -190,8 +188,8 @@ def score_held_out(
 
     If the clients' models differ, each is scored. Otherwise the global model is, with the mean of their buffers.
     """
-    model, place = evaluator.common.model, (test.dataset, test.column)
-    if row.personalised or model.models_differ(client.personal for client in clients):
+    pool, place = evaluator.setup.pool, (test.dataset, test.column)
+    if row.personalised or pool.models_differ(client.personal for client in clients):
         scores = {
             one.name: evaluator.score(
                 row, *one.states(row, server.deploy(one.name)), test.classes, test.examples, *place
@@ -201,13 +199,13 @@ def score_held_out(
         by_class = summed(pair for score in scores.values() for pair in score.pop("classes").items())
         accuracy = fmean(score["accuracy"] for score in scores.values())
         return {"accuracy": accuracy, "clients": scores, "classes": by_class}
-    state = server.shared | mean_state(model, [client.trained(server.shared) for client in clients])
+    state = server.shared | mean_state(pool, [client.trained(server.shared) for client in clients])
     return evaluator.score(row, state, state, test.classes, test.examples, *place)
 
 
-def mean_state(model: TrainerPool, states: Sequence[Tensors]) -> Tensors:
+def mean_state(pool: TrainerPool, states: Sequence[Tensors]) -> Tensors:
     """The mean of the clients' personal tensors."""
     return {
         name: torch.stack([one[name].to(initial.device, torch.float64) for one in states]).mean(0).to(initial.dtype)
-        for name, initial in model.initial_personal.items()
+        for name, initial in pool.initial_personal.items()
     }

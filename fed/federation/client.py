@@ -31,7 +31,7 @@ UNTRAINED = "untrained.safetensors"  # the personal tensors of a client that no 
 class ClientSetup:
     """What is the same for all clients of one method."""
 
-    model: TrainerPool
+    pool: TrainerPool
     features: ImageFeatures
     optimisation: Optimisation
     seed: int
@@ -55,24 +55,24 @@ class Client:
         name: str,
         train: Sequence[Example],
         classes: Classes,
-        common: ClientSetup,
+        setup: ClientSetup,
         folder: Path,
         in_memory: bool = True,
     ) -> None:
-        self.name, self.classes, self.common, self.folder = name, classes, common, folder
-        self.clip, self.size = common.model.trainer.clip, len(train)
+        self.name, self.classes, self.setup, self.folder = name, classes, setup, folder
+        self.clip, self.size = setup.pool.trainer.clip, len(train)
         self.pictures: list[Picture] = [example.picture for example in train]
         self.labels = torch.tensor([example.label for example in train], device=self.clip.device)
-        self.images = common.features.batch(self.pictures)
-        self.state = KeptState(State(common.model.initial_personal, common.optimiser_state), folder, in_memory)
+        self.images = setup.features.batch(self.pictures)
+        self.state = KeptState(State(setup.pool.initial_personal, setup.optimiser_state), folder, in_memory)
 
     @property
     def personal(self) -> Tensors:
-        return self.state.get().personal if self.common.model.initial_personal else {}
+        return self.state.get().personal if self.setup.pool.initial_personal else {}
 
     def cohort_size(self, verb: str, message: Message) -> int:
         """How many clients like this one can do `verb` together."""
-        return self.common.model.cohort_size(self.classes) if verb in ("fit", "personalise") else 1
+        return self.setup.pool.cohort_size(self.classes) if verb in ("fit", "personalise") else 1
 
     def kept_reply(self, verb: str, message: Message) -> Message | None:
         """Its reply, if an earlier attempt has done this work already."""
@@ -81,13 +81,13 @@ class Client:
     def fit(self, message: Message) -> Routine[Message]:
         """Train from the shared tensors received, and upload the result."""
         asked, state = message.values, self.state.get()
-        with self.common.model.lent(self.common.seed) as model:
-            model.load(state.personal | message.tensors)
-            occasion, anchor = f"round {asked['round']}", model.shared() if self.common.prox_mu else {}
+        with self.setup.pool.lent(self.setup.seed) as pool:
+            pool.load(state.personal | message.tensors)
+            occasion, anchor = f"round {asked['round']}", pool.shared() if self.setup.prox_mu else {}
             loss, kept = yield from self.take_steps(
-                asked["epochs"], asked["lr"], state.optimiser, occasion, anchor, model
+                asked["epochs"], asked["lr"], state.optimiser, occasion, anchor, pool
             )
-            shared, personal = model.shared(), model.personal()
+            shared, personal = pool.shared(), pool.personal()
         yield from wait_for_others()  # a cohort that runs out of memory starts again, so no state may change yet
         self.state.put(State(personal, kept), asked["round"])
         return Message(shared, {"examples": self.size, "loss": loss})
@@ -97,22 +97,22 @@ class Client:
 
         If no round has drawn this client, the trainer first observes its images, as it would have in training.
         """
-        if self.state.round or not self.common.model.initial_personal:
+        if self.state.round or not self.setup.pool.initial_personal:
             return shared | self.personal
-        with self.common.model.lent(self.common.seed) as model:
-            model.load(shared | self.personal)
-            model.trainer.train()
-            model.trainer.observe(self.images)
-            write_tensors(self.folder / UNTRAINED, model.personal())  # for predictions, which have no images to observe
-            return shared | model.personal()
+        with self.setup.pool.lent(self.setup.seed) as pool:
+            pool.load(shared | self.personal)
+            pool.trainer.train()
+            pool.trainer.observe(self.images)
+            write_tensors(self.folder / UNTRAINED, pool.personal())  # for predictions, which have no images to observe
+            return shared | pool.personal()
 
     def personalise(self, message: Message) -> Routine[Message]:
         """Fine-tune a copy of everything with a new optimiser. The result stays here."""
         start = self.trained(message.tensors)
-        with self.common.model.lent(self.common.seed) as model:
-            model.load(start)
-            yield from self.take_steps(message.values["epochs"], message.values["lr"], {}, "fine-tuning", {}, model)
-            write_tensors(self._personalised_file, model.shared() | model.personal())
+        with self.setup.pool.lent(self.setup.seed) as pool:
+            pool.load(start)
+            yield from self.take_steps(message.values["epochs"], message.values["lr"], {}, "fine-tuning", {}, pool)
+            write_tensors(self._personalised_file, pool.shared() | pool.personal())
         return Message()
 
     def personalised(self) -> Tensors:
@@ -127,32 +127,32 @@ class Client:
         return Message()
 
     def take_steps(
-        self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors, model: TrainerPool
+        self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors, pool: TrainerPool
     ) -> Routine[tuple[float, Tensors]]:
         """Train `model`, and return the mean loss and the optimiser's new state.
 
         `occasion` seeds the order of the images. FedProx pulls the parameters towards those in `anchor`.
         """
-        optimisation, seed = self.common.optimisation, self.common.seed
-        optimiser = optimisation.optimiser(model.parameters, lr, optimiser_state, model.trainer.own_learning_rates())
+        optimisation, seed = self.setup.optimisation, self.setup.seed
+        optimiser = optimisation.optimiser(pool.parameters, lr, optimiser_state, pool.trainer.own_learning_rates())
         rng = generator(seed, "order", self.name, occasion)
         orders = [torch.from_numpy(rng.permutation(self.size)).to(self.clip.device) for _ in range(epochs)]
         steps = [(epoch, rows) for epoch, order in enumerate(orders) for rows in optimisation.batches(order)]
-        is_first, losses = model is self.common.model, []  # only the first of a cohort shows a bar
+        is_first, losses = pool is self.setup.pool, []  # only the first of a cohort shows a bar
         with seeded_torch(seed, "training", self.name, occasion):
             for epoch, rows in progress(f"Client {self.name}", "step", steps, delay=2) if is_first else steps:
                 optimiser.zero_grad()
                 batch = self._batch(rows, f"{occasion}, epoch {epoch}")
-                losses.append((yield from model.differentiating(self.classes, batch, self.labels[rows])))
+                losses.append((yield from pool.differentiating(self.classes, batch, self.labels[rows])))
                 if anchor:
-                    distances = [(model.parameters[name] - at).square().sum() for name, at in anchor.items()]
-                    (self.common.prox_mu / 2 * torch.stack(distances).sum()).backward()
+                    distances = [(pool.parameters[name] - at).square().sum() for name, at in anchor.items()]
+                    (self.setup.prox_mu / 2 * torch.stack(distances).sum()).backward()
                 optimiser.step()
         yield from wait_for_others()  # reading the loss waits for the device, so let the others queue their steps
         mean_loss = torch.stack(losses).mean()
-        if not all(tensor.isfinite().all() for tensor in (mean_loss, *model.parameters.values())):
+        if not all(tensor.isfinite().all() for tensor in (mean_loss, *pool.parameters.values())):
             raise self.diverged_error(occasion, lr)
-        return mean_loss.item(), state_of(optimiser, model.parameters)
+        return mean_loss.item(), state_of(optimiser, pool.parameters)
 
     def diverged_error(self, occasion: str, lr: float) -> UserError:
         return UserError(
@@ -161,9 +161,9 @@ class Client:
         )
 
     def _batch(self, rows: Tensor, epoch: str) -> Batch:
-        if augmentation := self.common.augmentation:
-            views = [View(self.pictures[row], self.common.seed, epoch, augmentation) for row in rows.tolist()]
-            return self.common.features.batch(views, self.common.model.trainer.needs, cached=False)
+        if augmentation := self.setup.augmentation:
+            views = [View(self.pictures[row], self.setup.seed, epoch, augmentation) for row in rows.tolist()]
+            return self.setup.features.batch(views, self.setup.pool.trainer.needs, cached=False)
         return self.images[rows]
 
     @property

@@ -112,23 +112,23 @@ class WrappedClient(ScoringClient):
             return (yield from super().score(message))
 
     def take_steps(
-        self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors, model: TrainerPool
+        self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors, pool: TrainerPool
     ) -> Routine[tuple[float, Tensors]]:
-        trainer, instance, common = self._trainer, self._instance, self.common
+        trainer, instance, setup = self._trainer, self._instance, self.setup
         instance.load(trainer.wrapped.state_dict(), trainer.changed_buffers)
         instance.restore_optimisers({key: slot for key, slot in optimiser_state.items() if key != _RANDOM})
         anchor = {name.removeprefix("wrapped."): tensor for name, tensor in anchor.items()}
         self.folder.mkdir(parents=True, exist_ok=True)
         with (
-            seeded_torch(common.seed, "training", self.name, occasion),
+            seeded_torch(setup.seed, "training", self.name, occasion),
             (self.folder / "log.txt").open("a", encoding="utf-8") as log,
             redirect_stdout(log),
         ):
-            seed_python_and_numpy(generator(common.seed, "training", self.name, occasion))
+            seed_python_and_numpy(generator(setup.seed, "training", self.name, occasion))
             if int(self.name) == 0:  # it draws random numbers as Dassl would, so that one client equals Dassl's run
                 torch.set_rng_state(optimiser_state.get(_RANDOM, instance.random_state))
             try:
-                loss = instance.train(range(self._epochs_done, self._epochs_done + epochs), lr, common.prox_mu, anchor)
+                loss = instance.train(range(self._epochs_done, self._epochs_done + epochs), lr, setup.prox_mu, anchor)
             except FloatingPointError:
                 loss = math.nan
             kept = instance.optimiser_state() | {_RANDOM: torch.get_rng_state()}

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from fed.clip.weights import from_anywhere
+from fed.clip.weights import absolute_name
 from fed.predict.model import LoadedModel
 from fed.runs.stored import StoredRun
 from fed.utils.errors import UserError
@@ -25,7 +25,7 @@ def export_model(
             f"{portable.method} needs what its clients keep to themselves ({', '.join(personal)}); pass "
             f"--mean-of-clients to put the mean of that in the file, or --client with {run.choice_of_clients()}"
         )
-    replace(portable, backbone=from_anywhere(backbone or portable.backbone)).write(destination)
+    replace(portable, backbone=absolute_name(backbone or portable.backbone)).write(destination)
     lines = [f"Wrote {destination}: {portable.whose()}, for {len(portable.classes)} classes"]
     if others := model.pool.trainer.holds_from_other_clients:
         lines.append(f"It also holds {others}, without which this model does not work.")

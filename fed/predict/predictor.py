@@ -31,7 +31,7 @@ from fed.utils.text import composed
 
 Place = str | os.PathLike[str]
 
-_IMAGES_AT_ONCE = 512
+IMAGES_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Predictor:
 
     def _probabilities(self, pictures: list[Picture], readings: Readings) -> Iterator[Tensor]:
         """A few hundred rows at a time, so that memory does not grow with the images. An adapter needs them all."""
-        portable, evaluator, features = self._portable, self._evaluator, self._evaluator.common.features
+        portable, evaluator, features = self._portable, self._evaluator, self._evaluator.setup.features
         if self._adapter:
             deployed = evaluator.deployed(portable.trained, portable.own, self._classes, self._calibration)
             probabilities, found = evaluator.alone(partial(evaluator.adapting, self._adapter, deployed, pictures))
@@ -143,8 +143,8 @@ class Predictor:
             yield probabilities
             return
         everything = features.batch(pictures)
-        for first in progress("Predicting", "batch", range(0, len(pictures), _IMAGES_AT_ONCE), delay=2):
-            some = pictures[first : first + _IMAGES_AT_ONCE]
+        for first in progress("Predicting", "batch", range(0, len(pictures), IMAGES_AT_ONCE), delay=2):
+            some = pictures[first : first + IMAGES_AT_ONCE]
             features.prepare(some, self._pool.trainer.needs)
             yield self._pool.logits(portable.own, self._classes, features.batch(some), everything).softmax(1)
 

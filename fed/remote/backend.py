@@ -12,8 +12,8 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from fed.clip.weights import from_anywhere
-from fed.data.class_names import name_classes, spelling_aside
+from fed.clip.weights import absolute_name
+from fed.data.class_names import name_classes, spelling_key
 from fed.data.dataset import DatasetBase
 from fed.evaluation.by_image import site_column
 from fed.evaluation.federation import ClientData, Federation
@@ -79,7 +79,7 @@ class RemoteBackend:
         if record.get("role") != "server":
             raise UserError(f"{folder} holds a run that is not a server's; set another OUTPUT_DIR")
         allowed, classes = self._allowed_classes, record["class_lists"][0]["names"]
-        if allowed and list(map(spelling_aside, allowed)) != list(map(spelling_aside, classes)):
+        if allowed and list(map(spelling_key, allowed)) != list(map(spelling_key, classes)):
             raise UserError(f"{folder} holds a run with other classes; set another OUTPUT_DIR")
         sites = [about["site"] for about in record["clients"].values()]
         if later := [site for site in self._sites if site not in sites]:
@@ -96,7 +96,7 @@ class RemoteBackend:
         terms = {
             "protocol": PROTOCOL,
             "settings": for_sites(self.cfg),
-            "backbone": from_anywhere(self.backbone),
+            "backbone": absolute_name(self.backbone),
             "backbone_identity": self.clip.identity,
         }
         with self._connect(folder, self._sites) as sites:
@@ -167,7 +167,7 @@ class RemoteBackend:
     def _set_classes(self, names: Sequence[str]) -> None:
         template = self.cfg.DATASET.TEMPLATE or DatasetBase.template
         classes = Classes(tuple(name.replace("_", " ") for name in names), template)
-        self.federation = Federation.numbering(
+        self.federation = Federation.numbered(
             [ClientData(self.title, classes, [], {site_column(site): []}, site=site) for site in self._sites]
         )
         self.methods: Sequence[Method] = [
@@ -225,11 +225,11 @@ def _agreed_classes(held: Mapping[str, list[str]], allowed: list[str]) -> list[s
     """The run's classes, from those that each site holds."""
     names = allowed or name_classes(Counter(name for of_site in held.values() for name in of_site), {})[1]
     check_classes(len(names), "the list of classes")
-    known = {spelling_aside(name): name for name in names}
+    known = {spelling_key(name): name for name in names}
     for site, own in held.items():
-        if extra := [name for name in own if spelling_aside(name) not in known]:
+        if extra := [name for name in own if spelling_key(name) not in known]:
             raise UserError(f"the site {site} has {a_few(extra)}, which --classes lacks; mend the one or the other")
-        spelt = set(map(spelling_aside, own))
+        spelt = set(map(spelling_key, own))
         if lacking := [name for spelling, name in known.items() if spelling not in spelt]:
             log.warning(f"The site {site} has no images of {a_few(lacking)}.")
     log.info(f"The sites agree on the backbone, and on {len(names)} classes: {a_few(names, 40)}")

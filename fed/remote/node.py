@@ -23,7 +23,7 @@ from fed.utils.errors import UserError
 log = logging.getLogger(__name__)
 
 # A node that was killed counts as online for a minute, and until then its key is refused like an unknown one.
-_REFUSAL_SECONDS = 75.0
+REFUSAL_SECONDS = 75.0
 _ACCEPTED_AFTER_SECONDS, _PAUSE_SECONDS, _LINGER_SECONDS = 45, 2, 20
 
 
@@ -51,9 +51,9 @@ class Node:
                     log.info("Lost the server; joining again")
                     refused_since = None
                 elif refused_since is None:
-                    log.info(f"The server refused this site; trying for {_REFUSAL_SECONDS:g} s, as after a crash")
+                    log.info(f"The server refused this site; trying for {REFUSAL_SECONDS:g} s, as after a crash")
                     refused_since = time.monotonic()
-                elif started - refused_since > _REFUSAL_SECONDS:
+                elif started - refused_since > REFUSAL_SECONDS:
                     raise UserError(
                         f"the server at {self.server} refuses the site {self.key.site}: its key is not among the "
                         f"allowed, or is in use, or this machine's clock is wrong; see {self.flower.log}"

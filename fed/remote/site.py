@@ -9,7 +9,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from fed.clip.backbone import Backbone
-from fed.data.class_names import spelling_aside
+from fed.data.class_names import spelling_key
 from fed.data.loading import load_dataset, load_datasets
 from fed.federation.messages import Message
 from fed.remote.settings import site_config
@@ -108,8 +108,8 @@ class Site:
         if not self._run or self._run.terms["run"] != terms["run"]:
             cfg, clip = self._agree(terms)
             with self._refusing("classes"):
-                known = set(map(spelling_aside, terms["classes"]))
-                if extra := [name for name in self._classes if spelling_aside(name) not in known]:
+                known = set(map(spelling_key, terms["classes"]))
+                if extra := [name for name in self._classes if spelling_key(name) not in known]:
                     raise UserError(f"the run began without {a_few(extra)}; give the images that this site had then")
             self._run = None
             self._of_run.close()

@@ -9,7 +9,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from fed.data.class_names import spelling_aside
+from fed.data.class_names import spelling_key
 from fed.data.dataset import DatasetBase, Datum
 from fed.data.streams import Example
 from fed.evaluation.by_image import site_column
@@ -129,10 +129,10 @@ class SiteRun:
 
 def site_federation(cfg: CfgNode, title: str, dataset: Any, site: str, terms: Mapping[str, Any]) -> Federation:
     """The client that a simulation would make of this site, with the run's labels in place of its own."""
-    labels = {spelling_aside(name): label for label, name in enumerate(terms["classes"])}
+    labels = {spelling_key(name): label for label, name in enumerate(terms["classes"])}
 
     def read(items: Sequence[Datum]) -> list[Example]:
-        return read_examples(replace(item, label=labels[spelling_aside(item.classname)]) for item in items)
+        return read_examples(replace(item, label=labels[spelling_key(item.classname)]) for item in items)
 
     classes = Classes(tuple(terms["classes"]), cfg.DATASET.TEMPLATE or DatasetBase.template)
     val = [] if val_is_test(dataset) else read(dataset.val)

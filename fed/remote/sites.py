@@ -14,7 +14,7 @@ from fed.utils.text import a_few
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS, _REMINDER_SECONDS, _LONGEST_LIFE = 0.2, 30, 12 * 3600
+POLL_SECONDS, _REMINDER_SECONDS, _LONGEST_LIFE = 0.2, 30, 12 * 3600
 _MOST_ERRORS = 3  # Flower's errors that are retried, for one site and one message
 
 Check = Callable[[Message], None]  # raises ValueError, with the reason, for a reply that cannot be used
@@ -60,7 +60,7 @@ class Sites:
         while waiting := [site for site in messages if site not in answers.usable and site not in answers.dropped]:
             waited = time.monotonic() - started
             due = {self._nodes[site]: site for site in waiting if site not in working and self.is_online(site)}
-            is_settled = len(answers.usable) >= needed and not (working or due) and waited > grace + _POLL_SECONDS
+            is_settled = len(answers.usable) >= needed and not (working or due) and waited > grace + POLL_SECONDS
             if waited >= seconds or is_settled or len(answers.usable) + len(waiting) < needed:
                 answers.silent = waiting
                 break
@@ -81,7 +81,7 @@ class Sites:
                             keep(site, answers.usable[site])
             # One that went away is asked again if it comes back.
             working = {site: node for site, node in working.items() if node in self._online & {self._nodes[site]}}
-            time.sleep(_POLL_SECONDS if waiting else 0)
+            time.sleep(POLL_SECONDS if waiting else 0)
         return answers
 
     def is_online(self, site: str) -> bool:

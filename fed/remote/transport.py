@@ -15,7 +15,7 @@ from fed.utils.text import a_few
 
 log = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 90  # enough for a site that was killed to come back
+GRACE_SECONDS = 90  # enough for a site that was killed to come back
 _DEADLINES_OF_A_LONG_STEP = 10  # such as encoding all images, or adapting to them
 
 
@@ -57,7 +57,7 @@ class Roster:
         addressed = {site: self._addressed(verb, client, messages[client]) for site, client in clients.items()}
         seconds, grace = deadline, 0.0
         if is_long:
-            seconds, grace = _DEADLINES_OF_A_LONG_STEP * deadline, min(deadline, _GRACE_SECONDS)
+            seconds, grace = _DEADLINES_OF_A_LONG_STEP * deadline, min(deadline, GRACE_SECONDS)
         by_site = keep and (lambda site, reply: keep(clients[site], reply))
         answers = self.sites.ask(addressed, check, needed, seconds, grace, by_site)
         require(answers, needed, step)

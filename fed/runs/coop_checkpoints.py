@@ -68,7 +68,7 @@ def find(place: Path, epoch: int | None = None, prefer_best: bool = True) -> Pat
 
 def read(file: Path, clip: Backbone) -> Checkpoint:
     """Refuses a file that is damaged, could run code, or was trained with another backbone than `clip`."""
-    stored = _load(file)
+    stored = load_safely(file)
     state = stored.get("state_dict") if isinstance(stored, dict) else None
     if not (isinstance(state, dict) and state and all(isinstance(one, Tensor) for one in state.values())):
         raise UserError(f"{file} is no checkpoint of CoOp's, since it has no state_dict; give a {_NUMBERED}N file")
@@ -93,7 +93,7 @@ def write(folder: Path, tensors: Mapping[str, Tensor], epoch: int, backbone: str
     return file
 
 
-def _load(file: Path) -> Any:
+def load_safely(file: Path) -> Any:
     stand_ins: list[Any] = [dict, (_plain_dict, "collections.defaultdict"), *((_Inert, one) for one in _LIVE_OBJECTS)]
     content = io.BytesIO(file.read_bytes())
     try:

@@ -76,7 +76,7 @@ class LocalClients:
     def new(self, folder: Path) -> dict[str, ScoringClient]:
         """Every client, as it is before the first round."""
         evaluator = self._evaluator()
-        in_memory = self._clients_in_memory(evaluator.common.optimisation)
+        in_memory = self._clients_in_memory(evaluator.setup.optimisation)
         return {
             name: self.make_client(name, data, evaluator, client_folder(folder, self.method.name, name), at < in_memory)
             for at, (name, data) in enumerate(self.federation.clients.items())
@@ -91,7 +91,7 @@ class LocalClients:
         if method.mode != "centralised":
             return clients, validate
         classes, examples = self.federation.pooled()
-        holder = Client("all", examples, classes, self._evaluator().common, client_folder(folder, method.name, "all"))
+        holder = Client("all", examples, classes, self._evaluator().setup, client_folder(folder, method.name, "all"))
         return InProcess({"all": holder}), validate
 
     def score(self, folder: Path, measured: Measured, stopwatch: Stopwatch) -> None:

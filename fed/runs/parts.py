@@ -43,7 +43,7 @@ def learning_rate_of(cfg: CfgNode, trainer: Trainer) -> float:
 
 
 def evaluator_of(cfg: CfgNode, setup: ClientSetup, hooks: Mapping[str, Hook]) -> Evaluator:
-    lr = learning_rate_of(cfg, setup.model.trainer)
+    lr = learning_rate_of(cfg, setup.pool.trainer)
     return Evaluator(setup, hooks, cfg.TTA.VIEWS, lr, cfg.DATALOADER.CHUNK, cfg.TTA.STREAM_LENGTH)
 
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fed.clip.weights import from_anywhere, openai_model
+from fed.clip.weights import absolute_name, openai_model
 from fed.evaluation.table import closing_lines, table
 from fed.federation.loop import Round, run_rounds
 from fed.runs.backend import Backend
@@ -134,7 +134,7 @@ class Run:
         return {
             "settings": current_settings(self.backend),
             **self._titles(),
-            "backbone_source": from_anywhere(self.backend.backbone),
+            "backbone_source": absolute_name(self.backend.backbone),
             "methods": {method.name: method.node for method in self.backend.methods},
         }
 

@@ -12,7 +12,7 @@ from fed.utils.hashing import digest
 IMPORTED: list[str] = []  # what --import has loaded, which a benchmark passes on to its processes
 
 _GROUP = "fedprompt"
-_searched_groups: set[str] = set()
+searched_groups: set[str] = set()
 
 
 def import_extension(name: str) -> None:
@@ -34,9 +34,9 @@ def import_extension(name: str) -> None:
 
 def import_entry_points() -> None:
     """Import the modules that installed packages name under the entry-point group `fedprompt`, once."""
-    if _GROUP in _searched_groups:
+    if _GROUP in searched_groups:
         return
-    _searched_groups.add(_GROUP)  # first, since those modules look in the registries too
+    searched_groups.add(_GROUP)  # first, since those modules look in the registries too
     for entry in entry_points(group=_GROUP):
         try:
             entry.load()

@@ -22,17 +22,17 @@ class Registry:
 
     def __init__(self, kind: str, base: str, section: str) -> None:
         self._kind, self._base, self._section = kind, base, section
-        self._classes: dict[str, Any] = {}
+        self.classes: dict[str, Any] = {}
         self.listeners: list[Callable[[], None]] = []  # called whenever a user registers a class
 
     def register(self, obj: Any = None, force: bool = False) -> Any:
         """Use as `@REGISTRY.register()` above a class, or call with the class."""
         if obj is None:
             return lambda decorated: self.register(decorated, force)
-        name, existing = obj.__name__, self._classes.get(obj.__name__)
+        name, existing = obj.__name__, self.classes.get(obj.__name__)
         # A user's class always beats ours, so that a method which a later release adds breaks no program.
         if existing is None or force or _is_ours(existing):
-            self._classes[name] = obj
+            self.classes[name] = obj
         elif not _is_ours(obj):
             raise KeyError(f"a {self._kind} named {name} is already registered; pass force=True to replace it")
         for listener in () if _is_ours(obj) else self.listeners:
@@ -42,28 +42,28 @@ class Registry:
     def get(self, name: str) -> Any:
         """The class with this name. Raises KeyError if there is none."""
         if name not in self.registered_names():
-            raise KeyError(str(unknown(self._kind, name, self._classes)))
-        return self._classes[name]
+            raise KeyError(str(unknown(self._kind, name, self.classes)))
+        return self.classes[name]
 
     def registered_names(self) -> list[str]:
         """In alphabetical order: ours, those of installed packages, and those registered so far."""
         _import_ours()
         import_entry_points()
-        return sorted(self._classes)
+        return sorted(self.classes)
 
     def require(self, name: str) -> Any:
         """Like `get`, but raises UserError, for a name that the user typed."""
         if name not in self.registered_names():
-            raise unknown(self._kind, name, self._classes)
-        return self._classes[name]
+            raise unknown(self._kind, name, self.classes)
+        return self.classes[name]
 
     def declared_options(self) -> dict[str, Option]:
         """The config keys of all its classes."""
         options: dict[str, Option] = {}
         for name in self.registered_names():
-            if getattr(self._classes[name], "config_section", "") != self._section:
+            if getattr(self.classes[name], "config_section", "") != self._section:
                 raise UserError(f"{name} is in fedprompt's registry, so it must extend fed.{self._base}")
-            options |= self._classes[name].declared_options()
+            options |= self.classes[name].declared_options()
         return options
 
 

@@ -23,10 +23,10 @@ Figures = dict[str, Any]  # measurements by name
 # two ways is reported as a share of that output's largest value.
 Way = Callable[[], Tensors]
 
-_TURNS = 3
-_SECONDS_IN_A_TURN = 1.5  # a quick way is repeated until its turn has lasted this long
+TURNS = 3
+SECONDS_IN_A_TURN = 1.5  # a quick way is repeated until its turn has lasted this long
 _SECONDS_ENOUGH = 30  # a way that has taken this long gets no more turns
-_MATRICES = (1024, 512, 2048), (3152, 768, 3072), (2048, 2048, 2048)  # rows, inner width and columns of a product
+MATRICES = (1024, 512, 2048), (3152, 768, 3072), (2048, 2048, 2048)  # rows, inner width and columns of a product
 _PRODUCTS_TIMED = 10
 
 
@@ -76,11 +76,11 @@ def compare(clip: Backbone, ours: Way, plain: Way, **others: Way) -> Figures:
 def median_seconds(ways: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """The median time of each way, by name. The ways take turns, so that a busy machine slows them all alike."""
     taken: dict[str, list[float]] = {name: [] for name in ways}
-    for name in progress("Timing", "turn", list(ways) * _TURNS):
+    for name in progress("Timing", "turn", list(ways) * TURNS):
         if sum(taken[name]) > _SECONDS_ENOUGH:
             continue
         turn = [_timed(ways[name])]
-        while sum(turn) < _SECONDS_IN_A_TURN:
+        while sum(turn) < SECONDS_IN_A_TURN:
             turn.append(_timed(ways[name]))
         taken[name] += turn
     return {name: statistics.median(passes) for name, passes in taken.items()}
@@ -106,7 +106,7 @@ def _trace(way: Way, device: torch.device) -> _Trace:
 def _best_gflop_per_second(clip: Backbone) -> float:
     """This machine's best rate in a single matrix product, over several shapes and both our kernel and torch's."""
     dtype, rates = PRECISIONS[clip.precision], []
-    for rows, inner, columns in _MATRICES:
+    for rows, inner, columns in MATRICES:
         x, weight = (torch.randn(count, inner, dtype=dtype, device=clip.device) for count in (rows, columns))
         for product in (partial(FrozenLinear(weight, None, dtype), x), partial(torch.mm, x, weight.T)):
             rates += [2 * rows * inner * columns / _timed(product) / 1e9 for _ in range(_PRODUCTS_TIMED)]

@@ -15,7 +15,7 @@ from fed.clip.backbone import Backbone
 from fed.clip.features import ImageFeatures
 from fed.data.images import Picture
 from fed.speed.measure import Figures, median_seconds
-from fed.speed.workloads import NAMES, Setting, deal, first_round, new_model, pictures
+from fed.speed.workloads import NAMES, Setting, deal, first_round, new_pool, pictures
 
 Work = Callable[[], object]
 
@@ -51,7 +51,7 @@ def _round(clip: Backbone, scratch: Path, classes: int, clients: int, images_eac
     for examples in data:
         keys = [example.picture.key for example in examples]
         features.stores["features"].put(keys, torch.randn(len(examples), clip.feature_width))
-    return partial(first_round, new_model(clip, "PromptFL", names), features, data, scratch)
+    return partial(first_round, new_pool(clip, "PromptFL", names), features, data, scratch)
 
 
 def _encoding(clip: Backbone, scratch: Path, images: int) -> Work:

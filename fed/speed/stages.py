@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fed.clip.backbone import Backbone
 from fed.clip.batch import Batch
-from fed.clip.features import ImageFeatures, as_read
+from fed.clip.features import ImageFeatures, normalised_part
 from fed.clip.text import Prompt
 from fed.federation.optimisation import Optimisation
 from fed.federation.trainer import Classes
@@ -26,7 +26,7 @@ from fed.speed.workloads import (
     deal,
     default_options,
     first_round,
-    new_model,
+    new_pool,
     pictures,
     random_context,
 )
@@ -36,7 +36,7 @@ from fed.utils.errors import UserError
 from fed.utils.seeding import seeded_torch
 from fed.utils.tensor_files import Tensors
 
-_CLIENTS, _BATCH = 4, Optimisation().batch_size
+CLIENTS, _BATCH = 4, Optimisation().batch_size
 _STEP_CLASSES, _STEP_IMAGES = 20, 8
 _VIEWS = 64
 
@@ -65,8 +65,8 @@ def promptfl_round(clip: Backbone, scratch: Path) -> Figures:
 
     Our way is also timed with the clients taking turns, to show what they gain by sharing calls of the text tower.
     """
-    model, features = new_model(clip, "PromptFL", NAMES), ImageFeatures(clip, scratch)
-    data, start = deal(pictures(_CLIENTS * _BATCH), _CLIENTS, len(NAMES)), model.initial_shared["ctx"]
+    pool, features = new_pool(clip, "PromptFL", NAMES), ImageFeatures(clip, scratch)
+    data, start = deal(pictures(CLIENTS * _BATCH), CLIENTS, len(NAMES)), pool.initial_shared["ctx"]
     batches = []
     for examples in data:
         pixels = features.batch([example.picture for example in examples]).pixels
@@ -77,11 +77,11 @@ def promptfl_round(clip: Backbone, scratch: Path) -> Figures:
 
     figures = compare(
         clip,
-        lambda: outputs(first_round(model, features, data, scratch)["ctx"]),
+        lambda: outputs(first_round(pool, features, data, scratch)["ctx"]),
         lambda: outputs(baselines.promptfl_round(clip, start, batches)),
-        in_turn=lambda: outputs(first_round(model, features, data, scratch, together=False)["ctx"]),
+        in_turn=lambda: outputs(first_round(pool, features, data, scratch, together=False)["ctx"]),
     )
-    return figures | {"classes": len(NAMES), "clients": _CLIENTS, "images": _CLIENTS * _BATCH}
+    return figures | {"classes": len(NAMES), "clients": CLIENTS, "images": CLIENTS * _BATCH}
 
 
 def step(clip: Backbone, trainer: str) -> Figures:
@@ -90,26 +90,26 @@ def step(clip: Backbone, trainer: str) -> Figures:
     The plain way encodes the images anew, and gives each context a padded pass of the text tower, as CoCoOp does.
     """
     classes = Classes(NAMES[:_STEP_CLASSES])
-    ours = new_model(clip, trainer, classes.names)
+    ours = new_pool(clip, trainer, classes.names)
     if not ours.parameters:
         raise UserError(f"{trainer} has nothing to train; name another with --trainer")
-    plain = new_model(baselines.plain_twin(clip), trainer, classes.names, chunk=_STEP_IMAGES)
+    plain = new_pool(baselines.plain_twin(clip), trainer, classes.names, chunk=_STEP_IMAGES)
     with seeded_torch("bench"):
         pixels = torch.randn(_STEP_IMAGES, 3, *clip.image.size).to(clip.device)
     labels, needs = torch.arange(_STEP_IMAGES, device=clip.device), ours.trainer.needs
 
-    def encoded(model: TrainerPool) -> Batch:
-        parts = model.trainer.clip.image.encode_frozen(pixels, needs) if set(needs) - {"pixels"} else {}
-        return Batch.of(pixels=pixels, **{part: as_read(part, rows) for part, rows in parts.items()})
+    def encoded(pool: TrainerPool) -> Batch:
+        parts = pool.trainer.clip.image.encode_frozen(pixels, needs) if set(needs) - {"pixels"} else {}
+        return Batch.of(pixels=pixels, **{part: normalised_part(part, rows) for part, rows in parts.items()})
 
-    def take_step(model: TrainerPool, batch: Batch) -> Tensors:
-        model.load(model.initial_shared | model.initial_personal)
-        optimiser = Optimisation().optimiser(model.parameters, LR, {})
+    def take_step(pool: TrainerPool, batch: Batch) -> Tensors:
+        pool.load(pool.initial_shared | pool.initial_personal)
+        optimiser = Optimisation().optimiser(pool.parameters, LR, {})
         optimiser.zero_grad()
         with seeded_torch("dropout"):
-            loss = model.backward(classes, batch, labels)
+            loss = pool.backward(classes, batch, labels)
         optimiser.step()
-        gradients = [tensor.grad.flatten() for tensor in model.parameters.values() if tensor.grad is not None]
+        gradients = [tensor.grad.flatten() for tensor in pool.parameters.values() if tensor.grad is not None]
         return {"loss": loss, "relative_gradient": torch.cat(gradients)}
 
     figures = compare(clip, partial(take_step, ours, encoded(ours)), lambda: take_step(plain, encoded(plain)))

@@ -89,7 +89,7 @@ def default_options(kind: type[HasOptions]) -> CfgNode:
     return node(nest(default_values()), kind.config_node())
 
 
-def new_model(clip: Backbone, trainer: str, names: tuple[str, ...], chunk: int = 0) -> TrainerPool:
+def new_pool(clip: Backbone, trainer: str, names: tuple[str, ...], chunk: int = 0) -> TrainerPool:
     """A federated trainer with its default options and seeded parameters.
 
     Args:
@@ -122,7 +122,7 @@ def deal(images: Sequence[Picture], clients: int, classes: int) -> list[list[Exa
 
 
 def first_round(
-    model: TrainerPool, features: ImageFeatures, data: Sequence[Sequence[Example]], folder: Path, together: bool = True
+    pool: TrainerPool, features: ImageFeatures, data: Sequence[Sequence[Example]], folder: Path, together: bool = True
 ) -> Tensors:
     """Run one round of one epoch, and return the server's shared tensors after it.
 
@@ -133,12 +133,12 @@ def first_round(
         folder: where the clients keep their state.
         together: whether the clients share calls of the text tower, or take turns.
     """
-    common, classes = ClientSetup(model, features, Optimisation(), seed=1), Classes(model.trainer.classnames)
+    setup, classes = ClientSetup(pool, features, Optimisation(), seed=1), Classes(pool.trainer.classnames)
     clients = {}
     for number, examples in enumerate(data):
         name = str(number)
-        clients[name] = Client(name, examples, classes, common, folder / name)
-    server, backend = FedAvg(model.initial_shared), InProcess(clients)
+        clients[name] = Client(name, examples, classes, setup, folder / name)
+    server, backend = FedAvg(pool.initial_shared), InProcess(clients)
     messages = {name: Message(server.send(name), {"round": 1, "lr": LR, "epochs": 1}) for name in clients}
     calls = [messages] if together else [{name: message} for name, message in messages.items()]
     server.merge({name: upload for call in calls for name, upload in backend.call("fit", call).items()})

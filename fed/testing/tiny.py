@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, Backbone, Batch, Datum, Deployed, Prompt, Stream, Trainer
 from fed.cli.main import main
-from fed.clip.features import ImageFeatures, as_read
+from fed.clip.features import ImageFeatures, normalised_part
 from fed.data.images import Picture
 from fed.settings.config import resolve
 from fed.settings.values import nest, node
@@ -104,7 +104,7 @@ def random_batch(clip: Backbone, images: int = 7) -> Batch:
     """Random pixels, with their features, block means and patch tokens."""
     pixels = torch.randn(images, 3, *clip.image.size, generator=torch.Generator().manual_seed(1))
     parts = clip.image.encode_frozen(pixels, ["blocks", "patches"])
-    return Batch.of(pixels=pixels, **{part: as_read(part, rows) for part, rows in parts.items()})
+    return Batch.of(pixels=pixels, **{part: normalised_part(part, rows) for part, rows in parts.items()})
 
 
 def make_deployed(clip: Backbone) -> Deployed:

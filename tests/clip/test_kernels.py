@@ -50,8 +50,8 @@ def uses_onednn(function, *arguments):
 def test_both_towers_equal_open_clips_on_either_kernel(monkeypatch, make, packed, deep):
     if packed and not torch.backends.mkldnn.is_available():
         pytest.skip("this build of torch has no oneDNN")
-    monkeypatch.setattr(blocks_module, "_PREFERS_ONEDNN", packed)
-    monkeypatch.setattr(blocks_module, "_SMALLEST_PACKED", 0)
+    monkeypatch.setattr(blocks_module, "PREFERS_ONEDNN", packed)
+    monkeypatch.setattr(blocks_module, "SMALLEST_PACKED", 0)
     clip = Backbone(make(), tokenizer())
     for ours, plain in zip(outputs(clip, deep), outputs(plain_twin(clip), deep), strict=True):
         torch.testing.assert_close(ours, plain, rtol=1e-3, atol=1e-5)

@@ -41,7 +41,7 @@ def trained(tmp_path_factory):
     """A briefly trained backbone as open_clip loads it, with the model and batches of its training."""
     folder = tmp_path_factory.mktemp("backbone")
     seen = SimpleNamespace(batches=[])
-    logits = tiny_clip._logits  # noqa: SLF001
+    logits = tiny_clip.clip_logits
 
     def recording_logits(model, images, tokens):
         seen.original = model
@@ -49,7 +49,7 @@ def trained(tmp_path_factory):
         return logits(model, images, tokens)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiny_clip, "_logits", recording_logits)
+        patch.setattr(tiny_clip, "clip_logits", recording_logits)
         tiny_clip.write_backbone(folder, FEW_STEPS)
     model, _, preprocess = open_clip.create_model_and_transforms(f"local-dir:{folder}")
     tokenizer = open_clip.get_tokenizer(f"local-dir:{folder}")
@@ -122,7 +122,7 @@ def test_loaded_backbone_gives_the_logits_of_the_trained_one(trained):
     batch = trained.batches[0]
     images = [trained.preprocess(Image.fromarray(pixels)) for pixels in as_pixels(batch, trained.model)]
     loaded, _ = trained.model.get_logits(torch.stack(images), trained.prompts)
-    expected = tiny_clip._logits(trained.original, batch, trained.prompts)  # noqa: SLF001
+    expected = tiny_clip.clip_logits(trained.original, batch, trained.prompts)
     assert trained.prompts.shape == (100, 77)
     torch.testing.assert_close(loaded, expected, atol=1e-4, rtol=0)
 

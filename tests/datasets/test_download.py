@@ -16,7 +16,7 @@ import pytest
 from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY, UserError
-from fed.cli.data import data
+from fed.cli import data
 
 SPLIT = json.dumps({split: [["a/1.jpg", 0, "a"]] for split in ("train", "val", "test")}).encode()
 
@@ -69,7 +69,9 @@ def tarred(files):
 
 
 def run(root, *arguments):
-    data(argparse.ArgumentParser(), [*arguments, "--root", str(root)])
+    parser = argparse.ArgumentParser()
+    data.add_arguments(parser)
+    data.run(parser.parse_args([*arguments, "--root", str(root)]))
 
 
 def listing(root, capsys):
@@ -150,7 +152,7 @@ def test_a_misspelt_name_gets_a_suggestion(tmp_path):
 @pytest.mark.parametrize(("name", "labels"), [("CIFAR10", "labels"), ("CIFAR100", "fine_labels")])
 def test_cifar_downloads_on_first_use(tmp_path, serve, monkeypatch, name, labels):
     record = DATASET_REGISTRY.get(name)
-    source = record._source  # noqa: SLF001
+    source = record.source
     planes = np.random.default_rng(0).integers(256, size=(2, 3, 32, 32), dtype=np.uint8)
     batch = pickle.dumps({"data": planes.reshape(2, -1), labels: [1, 0]})
     meta = pickle.dumps({source.meta["key"]: ["cat", "dog"]})

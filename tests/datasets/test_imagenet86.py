@@ -13,10 +13,10 @@ from yacs.config import CfgNode
 
 import support
 from fed import DATASET_REGISTRY, UserError
-from fed.datasets.imagenet86 import _LABELS_AT_32, _PLACES, _WORDNET_IDS
+from fed.datasets.imagenet86 import LABELS_AT_32, PLACES, WORDNET_IDS
 
 ALL_IDS = ImageNetInfo().label_names()
-PLACES = [0, *map(int, _PLACES)]  # the tench is not one of the 86
+PLACES = [0, *map(int, PLACES)]  # the tench is not one of the 86
 V2 = "imagenetv2/imagenetv2-matched-frequency-format-val"
 
 
@@ -33,7 +33,7 @@ def place_of(item):
 
 
 def write_batch(path, numbers):
-    labels = [449, *map(int, _LABELS_AT_32)] * len(numbers)
+    labels = [449, *map(int, LABELS_AT_32)] * len(numbers)
     data = np.stack([picture(place, at).transpose(2, 0, 1).ravel() for at in numbers for place in PLACES])
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".npz":
@@ -67,7 +67,7 @@ def load(name, root):
 
 def test_the_classes_are_those_that_timm_lists_for_both_a_and_r():
     a, r = (set(files("timm.data").joinpath(f"_info/imagenet_{one}_synsets.txt").read_text().split()) for one in "ar")
-    assert list(_WORDNET_IDS) == sorted(a & r) == [ALL_IDS[int(place)] for place in _PLACES]
+    assert list(WORDNET_IDS) == sorted(a & r) == [ALL_IDS[int(place)] for place in PLACES]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +77,7 @@ def test_every_set_has_the_same_86_labels(root, name, sizes, first):
     dataset = load(name, root)
     sets = [dataset.train_x, dataset.test, *dataset.shifted_sets().values()]
     assert [len(items) for items in sets] == [86 * each for each in (*sizes, 2, 1, 3)]
-    assert all(place_of(item) == int(_PLACES[item.label]) for items in sets for item in items)
+    assert all(place_of(item) == int(PLACES[item.label]) for items in sets for item in items)
     assert (dataset.train_x[0].classname, dataset.official_split) == (first, True)
 
 
@@ -111,8 +111,8 @@ def test_what_is_missing_or_unsafe_is_named(root, tmp_path):
             return os.mkdir, (str(tmp_path / "intruded"),)
 
     copy = shutil.copytree(root, tmp_path / "data")
-    shutil.rmtree(copy / "imagenet-rendition/imagenet-r" / _WORDNET_IDS[3])
-    with pytest.raises(UserError, match=f"imagenet-r lacks the class folder {_WORDNET_IDS[3]}"):
+    shutil.rmtree(copy / "imagenet-rendition/imagenet-r" / WORDNET_IDS[3])
+    with pytest.raises(UserError, match=f"imagenet-r lacks the class folder {WORDNET_IDS[3]}"):
         load("ImageNet86", copy).shifted_sets()
     for content in (pickle.dumps(Intruder()), (copy / "imagenet32/val_data").read_bytes()[:999]):
         (copy / "imagenet32/val_data").write_bytes(content)

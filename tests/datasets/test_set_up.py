@@ -13,7 +13,7 @@ from fed.data.images import read_pictures
 
 @pytest.mark.parametrize("side", [8, 128], ids=["without threads", "with threads"])
 def test_images_keep_their_order_and_a_damaged_one_is_named(tmp_path, monkeypatch, side):
-    monkeypatch.setattr("fed.data.images._READ_AT_ONCE", 3)
+    monkeypatch.setattr("fed.data.images.READ_AT_ONCE", 3)
     rng = np.random.default_rng(0)
     paths = [tmp_path / f"{number}.png" for number in range(7)]
     for path in paths:

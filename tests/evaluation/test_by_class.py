@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fed import DatasetBase, Datum, UserError
-from fed.evaluation.by_class import class_runs
+from fed.evaluation.by_class import class_ranges
 from fed.evaluation.protocols import make_federation, summarise
 from fed.settings.config import resolve
 
@@ -66,7 +66,7 @@ def test_the_nine_datasets_give_30_clients_and_593_base_classes():
 
 @given(classes=st.integers(2, 1200), each=st.integers(2, 60))
 def test_every_class_goes_to_one_client(classes, each):
-    runs = class_runs(classes, each)
+    runs = class_ranges(classes, each)
     assert [label for run in runs for label in run] == list(range(classes))
     assert all(len(run) == each for run in runs[:-1])
     assert min(classes, each / 2) <= len(runs[-1]) <= 1.5 * each

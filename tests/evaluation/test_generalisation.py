@@ -85,7 +85,7 @@ def styles(monkeypatch):
     logits = kind.logits
 
     def recording(trainer, classes, batch):
-        found[classes.names] = trainer._mu.clone()  # noqa: SLF001
+        found[classes.names] = trainer.batch_style.clone()
         return logits(trainer, classes, batch)
 
     monkeypatch.setattr(kind, "logits", recording)

@@ -12,7 +12,7 @@ from fed.federation.optimisation import Optimisation
 from fed.federation.trainer_pool import TrainerPool
 from fed.testing.tiny import make_deployed
 from fed.trainers.adapters.tuning import marginal_entropy, tune_singly
-from fed.trainers.fedotp import _transport
+from fed.trainers.fedotp import transport
 from support import CLASSES, make_trainer, tiny_model, tokenizer
 
 
@@ -70,7 +70,7 @@ class Far(torch.Tensor):
 
 def test_the_transport_that_never_waits_gives_the_same_plan():
     similarity = torch.rand(4, 6, 2, 9, generator=torch.Generator().manual_seed(0))
-    plans = [_transport(one, 0.1, 0.8, 1e-3, 100) for one in (similarity, similarity.as_subclass(Far))]
+    plans = [transport(one, 0.1, 0.8, 1e-3, 100) for one in (similarity, similarity.as_subclass(Far))]
     torch.testing.assert_close(plans[1].as_subclass(torch.Tensor), plans[0])
 
 
@@ -87,5 +87,5 @@ def test_a_batch_of_first_steps_equals_those_from_a_shared_forward_pass(clip, mo
         return tune_singly(model, model.local_prompt, Views(), torch.arange(5), **options)
 
     shared = tuned()
-    monkeypatch.setattr("fed.trainers.adapters.tuning._SharedStart", lambda *_: None)
+    monkeypatch.setattr("fed.trainers.adapters.tuning.SharedStart", lambda *_: None)
     torch.testing.assert_close(tuned(), shared, rtol=0, atol=1e-4)

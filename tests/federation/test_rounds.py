@@ -88,8 +88,8 @@ def make_clients(clip, images, tmp_path):
         examples = [Example(Picture.of(Datum(str(path))), label) for path, label in files]
         data = {"a": examples[10:34], "b": examples[34:42], "c": examples[50:90]}
         model = TrainerPool(Biased(clip, None), mode)
-        common = ClientSetup(model, ImageFeatures(clip, tmp_path), Optimisation(optimiser, batch_size=8), seed=1)
-        clients = {name: Client(name, own, Classes(CLASSES), common, tmp_path / name) for name, own in data.items()}
+        setup = ClientSetup(model, ImageFeatures(clip, tmp_path), Optimisation(optimiser, batch_size=8), seed=1)
+        clients = {name: Client(name, own, Classes(CLASSES), setup, tmp_path / name) for name, own in data.items()}
         return clients, FedAvg(model.initial_shared)
 
     return make
@@ -109,7 +109,7 @@ def test_the_loop_equals_separate_models_with_their_own_optimisers(clip, make_cl
         for name, size in sizes.items():
             model, rng = models[name], generator(1, "order", name, f"round {number}")
             pictures = clients[name].pictures
-            features = clients[name].common.features(pictures)
+            features = clients[name].setup.features(pictures)
             labels = torch.tensor([CLASSES.index(Path(picture.source).parent.name) for picture in pictures])
             model.ctx.data = shared.clone()
             optimisers[name].param_groups[0]["lr"] = 0.01 * (1 + math.cos(math.pi * (number - 1) / 4)) / 2

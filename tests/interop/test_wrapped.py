@@ -7,7 +7,7 @@ import torch
 
 from checkouts import MAPLE, MEND_WARM_UP, Checkout, correct_by_us, correct_in, needs_coop, needs_maple, results_of
 from fed.cli.main import main
-from fed.runs.coop_checkpoints import _load
+from fed.runs.coop_checkpoints import load_safely
 from fed.utils.tensor_files import read_tensors
 from support import assert_same_run, stored_tensors
 
@@ -57,7 +57,7 @@ def assert_one_client_equals_stock(checkout, tmp_path, trainer, model, keys, con
     wrapping = ["FED.TRAINER", trainer, "FED.NUM_CLIENTS", 1, "FED.ROUNDS", 3]
     checkout.train(tmp_path / "run", "Federated", *keys, *wrapping, config=config)
     theirs, ours = (
-        _load(tmp_path / f"stock/{model}/model.pth.tar-3")["state_dict"],
+        load_safely(tmp_path / f"stock/{model}/model.pth.tar-3")["state_dict"],
         server_state(tmp_path / "run", trainer),
     )
     assert ours

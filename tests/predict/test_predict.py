@@ -47,7 +47,7 @@ def assert_as_scored(predictor, files, expected, tolerance=1e-5):
 def test_a_clients_predictions_and_its_exports_are_the_evaluators(run, scored, tmp_path, monkeypatch, trainer, keys):
     folder = run(*keys, trainer=trainer)
     monkeypatch.setenv("FEDPROMPT_CACHE", str(tmp_path / "empty"))
-    monkeypatch.setattr(predictor_module, "_IMAGES_AT_ONCE", 3)
+    monkeypatch.setattr(predictor_module, "IMAGES_AT_ONCE", 3)
     for files, scores in scored[-3:]:
         site = files[0].split("/")[-3]
         assert_as_scored(Predictor(folder, client=site), files, scores)

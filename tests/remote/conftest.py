@@ -58,7 +58,7 @@ class Network:
 
 @pytest.fixture
 def network(tmp_path, backbone, monkeypatch):
-    monkeypatch.setattr(sites, "_POLL_SECONDS", 0.001)
-    monkeypatch.setattr("fed.remote.transport._GRACE_SECONDS", 0)
+    monkeypatch.setattr(sites, "POLL_SECONDS", 0.001)
+    monkeypatch.setattr("fed.remote.transport.GRACE_SECONDS", 0)
     with ExitStack() as stack:
         yield Network(tmp_path, backbone, stack)

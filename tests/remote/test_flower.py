@@ -93,7 +93,7 @@ def test_flower_lets_in_only_registered_sites_and_only_to_the_fleet_routes(machi
     (machines.keys / "allowed" / "south.pub").unlink()
     main(["keys", str(tmp_path / "other"), "north", "--host", "127.0.0.1"])
     server = machines.server("--trainer", "PromptFL")
-    stranger = machines.site("south", code="from fed.remote import node\nnode._REFUSAL_SECONDS = 0")
+    stranger = machines.site("south", code="from fed.remote import node\nnode.REFUSAL_SECONDS = 0")
     misled = machines.site("north", "--key", tmp_path / "other/to-send/north.key")
     misled.ends(2)
     assert "is not the one in this site's key" in misled.output

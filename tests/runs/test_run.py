@@ -172,7 +172,7 @@ def test_model_dir_reuses_the_stages_that_fit(train_cote, tmp_path, monkeypatch,
     monkeypatch.setattr(Client, "fit", lambda *_: pytest.fail("trained again"))
     train_cote("reused", *source, "FED.FINETUNE_LR", 0.1, "TTA.COTE.TAU", 0.3)
     assert_same_run(tmp_path / "fresh", tmp_path / "reused")
-    monkeypatch.setattr(Client, "_train", lambda *_: pytest.fail("fine-tuned again"))
+    monkeypatch.setattr(Client, "take_steps", lambda *_: pytest.fail("fine-tuned again"))
     assert train_cote("validation", *source, "--eval-only", "TEST.SPLIT", "val")["split"] == "val"
     assert "FED.ROUNDS is 3 there and 4 here" in refusal(train_cote, "longer", *source, "FED.ROUNDS", 4)
     assert "no trained PromptFL" in refusal(train_cote, "nothing", "--eval-only")

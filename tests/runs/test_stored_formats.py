@@ -57,6 +57,6 @@ def test_a_run_is_scored_again_with_no_training_and_is_inspected_and_reported(st
     assert "Words nearest" in shown and shown.count(f"{before['methods']['FedOTP']['avg']:.2f}") >= 2
     for file in (run / "results.json", *run.rglob("scores-*")):
         file.unlink()
-    monkeypatch.setattr(Client, "_train", lambda *_: pytest.fail("trained again"))
+    monkeypatch.setattr(Client, "take_steps", lambda *_: pytest.fail("trained again"))
     after = support.train(FIXTURES / "images", weights, run, *KEYS, trainer="COTE")
     assert (after["methods"], after["rounds"]) == (before["methods"], before["rounds"])

@@ -21,7 +21,7 @@ IMPORTS = [f"--import={file}" for file in EXAMPLES]
 @pytest.fixture(autouse=True)
 def forgetting(registering, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr(extensions, "_searched_groups", set(extensions._searched_groups))  # noqa: SLF001
+    monkeypatch.setattr(extensions, "searched_groups", set(extensions.searched_groups))
     yield
     extensions.IMPORTED.clear()
 
@@ -62,7 +62,7 @@ def install(folder, module, source):
     (folder / f"{module}-1.dist-info/entry_points.txt").write_text(f"[fedprompt]\nanything = {module}\n")
     (folder / f"{module}.py").write_text(source)
     sys.path.append(str(folder))
-    extensions._searched_groups.clear()  # noqa: SLF001
+    extensions.searched_groups.clear()
 
 
 def test_an_entry_point_is_found(tmp_path):

@@ -13,9 +13,9 @@ from fed.speed import stages as stages_module
 
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
-    for name, value in (("_TURNS", 1), ("_SECONDS_IN_A_TURN", 0), ("_MATRICES", [(64, 64, 64)])):
+    for name, value in (("TURNS", 1), ("SECONDS_IN_A_TURN", 0), ("MATRICES", [(64, 64, 64)])):
         monkeypatch.setattr(measure, name, value)
-    monkeypatch.setattr(stages_module, "_CLIENTS", 2)
+    monkeypatch.setattr(stages_module, "CLIENTS", 2)
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 import support
 from fed import Backbone, Classes, UserError
 from fed.federation.trainer_pool import TrainerPool
-from fed.trainers.fedcsap import _redundancy
+from fed.trainers.fedcsap import redundancy
 from support import CLASSES, assert_same_values_and_gradients, make_trainer, random_batch, stir, text_features
 
 KNOWN, LABELS = Classes(CLASSES), torch.tensor([0, 1, 2, 3, 4, 5, 0])
@@ -59,9 +59,9 @@ def test_the_loss_equals_the_papers_equations_image_by_image(clip, options, bloc
 
 def test_the_redundancy_penalty_by_hand():
     context = torch.tensor([[3.0, 4.0], [-1.0, 0.0], [0.0, 2.0]])
-    assert _redundancy(context, unit=False) == 2 * (3 + 8 + 0)
-    assert _redundancy(context, unit=True) == pytest.approx(2 * (0.6 + 0.8))
-    assert _redundancy(0.01 * context, unit=True) == pytest.approx(2 * (0.6 + 0.8))
+    assert redundancy(context, unit=False) == 2 * (3 + 8 + 0)
+    assert redundancy(context, unit=True) == pytest.approx(2 * (0.6 + 0.8))
+    assert redundancy(0.01 * context, unit=True) == pytest.approx(2 * (0.6 + 0.8))
 
 
 def test_it_starts_as_fedtpg(clip):
@@ -93,7 +93,7 @@ def test_test_images_get_the_mean_style_of_training_unless_transductive(clip):
         for rows in (slice(0, 3), slice(3, 5)):
             model.backward(KNOWN, batch[rows], LABELS[rows])
         model.logits(model.shared() | model.personal(), KNOWN, batch[5:])
-        torch.testing.assert_close(model.trainer._mu, expected.features.mean(0))  # noqa: SLF001
+        torch.testing.assert_close(model.trainer.batch_style, expected.features.mean(0))
         assert ("transductive" in "".join(model.trainer.notes)) == (style == "transductive")
 
 

@@ -10,7 +10,7 @@ from fed import Classes
 from fed.federation.client import Client
 from fed.federation.messages import Message
 from fed.federation.trainer_pool import TrainerPool
-from fed.trainers.fedotp import _transport
+from fed.trainers.fedotp import transport
 from fed.utils.tensor_files import read_tensors
 from support import (
     CLASSES,
@@ -48,7 +48,7 @@ def plain_texts(clip, context):
 @pytest.mark.parametrize(("eps", "mass"), [(0.1, 0.8), (0.01, 0.8), (0.1, 0.3), (0.1, None), (0.01, None)])
 def test_the_plan_meets_its_constraints_and_agrees_with_pot(eps, mass):
     similarity = similarities(3, 2, 49)
-    plans = _transport(similarity, eps, mass, threshold=0, iterations=3000)
+    plans = transport(similarity, eps, mass, threshold=0, iterations=3000)
     torch.testing.assert_close(plans.sum(2), torch.full((3, 2), (mass or 1) / 2))
     assert plans.sum(1).max() <= 1 / 49 + 1e-7
     for plan, one in zip(plans, similarity, strict=True):
@@ -59,14 +59,14 @@ def test_the_plan_meets_its_constraints_and_agrees_with_pot(eps, mass):
 def test_the_plan_is_finite_where_a_floats_kernel_is_zero(eps):
     similarity = similarities(4, 2, 196, centre=-0.8)
     assert not ((similarity - 1) / eps).exp().any()
-    torch.testing.assert_close(_transport(similarity, eps, 0.8, 1e-3, 100).sum(2), torch.full((4, 2), 0.4))
+    torch.testing.assert_close(transport(similarity, eps, 0.8, 1e-3, 100).sum(2), torch.full((4, 2), 0.4))
 
 
 def test_each_problem_stops_by_itself():
     quick, slow = similarities(1, 2, 49, centre=0.9, spread=0.01), similarities(1, 2, 49, centre=0.7, spread=0.1)
-    together = _transport(torch.cat([quick, slow]), 0.1, 0.8, 1e-3, 100)
-    torch.testing.assert_close(together[:1], _transport(quick, 0.1, 0.8, 1e-3, 100), rtol=1e-6, atol=0)
-    assert not torch.allclose(together[:1], _transport(quick, 0.1, 0.8, 0, 100), rtol=1e-6, atol=0)
+    together = transport(torch.cat([quick, slow]), 0.1, 0.8, 1e-3, 100)
+    torch.testing.assert_close(together[:1], transport(quick, 0.1, 0.8, 1e-3, 100), rtol=1e-6, atol=0)
+    assert not torch.allclose(together[:1], transport(quick, 0.1, 0.8, 0, 100), rtol=1e-6, atol=0)
 
 
 def test_fedotp_equals_a_loop_over_images_and_classes(clip):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fed.trainers.adapters.zero import _votes
+from fed.trainers.adapters.zero import count_votes
 from support import make_hook
 
 CLASSES, SCALE = 6, 12.0
@@ -85,7 +85,7 @@ def test_stata(world, soft):
 
 def test_zero():
     logits, ways = 3 * torch.randn(300, 7, 5, generator=torch.Generator().manual_seed(0)), Counter()
-    for views, votes in zip(logits, _votes(logits, share=0.6), strict=True):
+    for views, votes in zip(logits, count_votes(logits, share=0.6), strict=True):
         ranked = sorted(views, key=lambda view: entropy(view.softmax(0)))
         counts = Counter(int(view.argmax()) for view in ranked[:4])
         tied = [label for label, count in counts.items() if count == max(counts.values())]
