@@ -16,7 +16,7 @@ from fed import DATASET_REGISTRY, UserError
 from fed.datasets.imagenet86 import LABELS_AT_32, PLACES, WORDNET_IDS
 
 ALL_IDS = ImageNetInfo().label_names()
-PLACES = [0, *map(int, PLACES)]  # the tench is not one of the 86
+WRITTEN_PLACES = [0, *map(int, PLACES)]  # the tench is not one of the 86
 V2 = "imagenetv2/imagenetv2-matched-frequency-format-val"
 
 
@@ -34,7 +34,7 @@ def place_of(item):
 
 def write_batch(path, numbers):
     labels = [449, *map(int, LABELS_AT_32)] * len(numbers)
-    data = np.stack([picture(place, at).transpose(2, 0, 1).ravel() for at in numbers for place in PLACES])
+    data = np.stack([picture(place, at).transpose(2, 0, 1).ravel() for at in numbers for place in WRITTEN_PLACES])
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == ".npz":
         np.savez(path, data=data, labels=labels)
@@ -48,7 +48,7 @@ def root(tmp_path_factory):
     homes = {"imagenet/images/train": 3, "imagenet/images/val": 1, V2: 1}
     homes |= {"imagenet-adversarial/imagenet-a": 2, "imagenet-rendition/imagenet-r": 3}
     for first, (home, each) in enumerate(homes.items()):
-        for place in range(1000) if home == V2 else PLACES:
+        for place in range(1000) if home == V2 else WRITTEN_PLACES:
             (folder := root / home / (str(place) if home == V2 else ALL_IDS[place])).mkdir(parents=True)
             for number in range(each):
                 Image.fromarray(picture(place, 100 * first + number)).save(folder / f"{number}.png")

@@ -9,7 +9,6 @@ import yaml
 import support
 from fed.cli.main import main
 from fed.federation.client import Client
-from fed.grids import benchmark as benchmark_module
 from fed.grids import workers
 from fed.grids.grid import read_grid
 from fed.settings.yaml_files import shipped
@@ -218,20 +217,20 @@ def test_a_method_of_both_grids_has_the_fields_of_both(tmp_path):
 def test_runs_side_by_side_wait_for_the_stage_that_they_share(benchmark, monkeypatch, work):
     batches = [[]]
 
-    class Deferred(workers.Workers):
+    class Deferred(workers.ThisProcess):
         slots = 8
 
-        def start(self, arguments, folder):
-            batches[-1].append((outcome := Future(), arguments))
+        def start(self, job):
+            batches[-1].append((outcome := Future(), job))
             return outcome
 
     def wait(running, return_when):
-        for outcome, arguments in batches[-1]:
-            outcome.set_result(main(["train", *arguments]) or "")
+        for outcome, job in batches[-1]:
+            outcome.set_result(workers.ThisProcess().start(job).result())
         batches.append([])
         return type("Waited", (), {"done": list(running)})
 
-    monkeypatch.setattr(benchmark_module, "Workers", Deferred)
+    monkeypatch.setattr(workers, "make_workers", lambda *_: Deferred())
     monkeypatch.setattr("fed.grids.schedule.wait", wait)
     benchmark(["PromptFL", "PL", "TENT", "COTE", "pFedMoAP"], "PROTOCOL", "official")
     assert list(map(len, batches)) == [2, 1, 2, 0]

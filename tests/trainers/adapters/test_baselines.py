@@ -82,7 +82,7 @@ def test_batched_tpt_equals_a_plain_loop_over_images(model, stream, monkeypatch,
             (-(mean * mean.log()).sum()).backward()
             optimiser.step()
         expected.append(plain_logits(model, context.detach(), views[0], prompt).softmax(0))
-    found, _ = make_hook("TPT", START=start, STEPS=steps).run(replace(model, _chunk=5), stream)
+    found, _ = make_hook("TPT", START=start, STEPS=steps).run(replace(model, chunk=5), stream)
     torch.testing.assert_close(found, torch.stack(expected), rtol=0, atol=2e-4)
     assert not torch.allclose(found, plain_logits(model, prompt.context, stream.features, prompt).softmax(1), atol=1e-2)
 

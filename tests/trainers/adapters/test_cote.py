@@ -82,7 +82,7 @@ def plain_cote(model, stream, route, tau, low_loss):
 @pytest.mark.parametrize("low_loss", ["paper", "tpt"])
 @pytest.mark.parametrize(("route", "stability"), [("global", 0), ("local", 2)])
 def test_cote_equals_a_plain_loop_over_images(model, stream, monkeypatch, route, stability, low_loss):
-    model = replace(model, _chunk=5)
+    model = replace(model, chunk=5)
     monkeypatch.setattr(tuning, "IMAGES_AT_ONCE", 7)
     tau = between(confidence(model, stream))
     probabilities, readings = adapt(model, stream, TAU=tau, LAMBDA=stability, LOW_LOSS=low_loss, TIE=route)
