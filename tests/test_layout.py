@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import os
 import subprocess
 import sys
 
@@ -77,3 +78,11 @@ def test_commands_that_need_no_torch_do_not_load_it(words, status, shown):
     done = subprocess.run([sys.executable, "-c", program, *words], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == status, done.stderr
     assert shown in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("chosen", "in_force"), [({}, "PASSIVE"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "ACTIVE")])
+def test_idle_threads_sleep_unless_the_user_says_otherwise(chosen, in_force):
+    program = "import os; from fed.cli.main import main; main([]); print(os.environ['OMP_WAIT_POLICY'])"
+    others = {name: value for name, value in os.environ.items() if name != "OMP_WAIT_POLICY"}
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, env=others | chosen, text=True)
+    assert printed.splitlines()[-1] == in_force

@@ -55,9 +55,8 @@ def test_flower_ends_with_the_simulations_tensors_and_sends_nothing_private(mach
     commands = machines.server(*keys, code=RECORDING), machines.site("north"), machines.site("south")
     for command in commands:
         command.ends()
-    expected = simulate(
-        machines.data, backbone, tmp_path / "simulation", *keys
-    )  # on the features that the sites cached
+    # It reads the features that the sites cached.
+    expected = simulate(machines.data, backbone, tmp_path / "simulation", *keys)
 
     assert f"fedprompt site --server 127.0.0.1:{machines.port} --key north.key --data FOLDER" in commands[0].output
     assert "pFedMoAP, round 2 of 2: 2 of 2 sites" in commands[0].output
@@ -89,6 +88,7 @@ def test_flower_ends_with_the_simulations_tensors_and_sends_nothing_private(mach
     assert [one.label for one in apart] == [one.label for one in together]
 
 
+@pytest.mark.processes
 def test_flower_lets_in_only_registered_sites_and_only_to_the_fleet_routes(machines, tmp_path):
     (machines.keys / "allowed" / "south.pub").unlink()
     main(["keys", str(tmp_path / "other"), "north", "--host", "127.0.0.1"])
@@ -124,6 +124,7 @@ def test_flower_lets_in_only_registered_sites_and_only_to_the_fleet_routes(machi
     assert not Path(home).exists()
 
 
+@pytest.mark.processes
 def test_flower_without_keys_needs_only_names(machines, backbone, tmp_path):
     keys = "--trainer", "ZeroshotCLIP"
     server = machines.server(*keys, "--insecure", "--sites", "south", secure=False)

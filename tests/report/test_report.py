@@ -101,7 +101,9 @@ def test_names_stay_text_in_csv_latex_and_markdown(runs, report, tmp_path):
     scores = [json.loads(file.read_text())["methods"]["COTE"]["avg"] for file in runs.glob("*/results.json")]
     assert float(rows[-1]["mean"]) == pytest.approx(sum(scores) / 3, abs=1e-4)
     latex = report(runs, "--format", "latex")
-    assert r"=1+1 \ensuremath{<}img src=x\ensuremath{>} {[}a]\&b\_c{\textbar}\{d\}\% \$e{\textasciicircum}\$ \#" in latex
+    assert (
+        r"=1+1 \ensuremath{<}img src=x\ensuremath{>} {[}a]\&b\_c{\textbar}\{d\}\% \$e{\textasciicircum}\$ \#" in latex
+    )
     assert latex.isascii()
     assert r"=1+1 \<img src=x\> \[a\]\&b\_c\|{d}% \$e^\$ \#" in report(runs, "--format", "markdown")
 

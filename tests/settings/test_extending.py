@@ -48,6 +48,7 @@ def test_the_examples_run_together_with_their_own_keys(backbone, tmp_path, capsy
     assert re.search(r"^Mean +A weighted mean", capsys.readouterr().out, re.MULTILINE)
 
 
+@pytest.mark.processes
 def test_a_benchmarks_own_processes_import_them_too(images, backbone, tmp_path):
     keys = {"MODEL.BACKBONE.NAME": str(backbone), "FED.ROUNDS": 1, "FED.NUM_CLIENTS": 2}
     grid = {"title": "Mine", "datasets": [str(images)], "seeds": [1], "set": keys, "methods": ["Shifted"]}

@@ -23,7 +23,7 @@ class TENT(SteppingAdapter):
         "STEPS": Option(1, at_least=1, help="steps on each batch"),
         "EPISODIC": Option(
             False,
-            help="start anew_tuner on every batch. With only one step, the predictions are then those of the unadapted "
+            help="start anew on every batch. With only one step, the predictions are then those of the unadapted "
             "prompt",
         ),
     }
