@@ -63,9 +63,9 @@ class ImageFolder(DatasetBase):
         by_site: dict[str, Splits] = {site: {"train": [], "val": [], "test": []} for site in sites}
         for entry, picture in sorted(readable, key=lambda pair: numbers[pair[0].label]):
             label = numbers[entry.label]
-            item = Datum(str(entry.path), label, domains[entry.site], self._names[label], identity=picture.identity)
+            item = Datum(str(entry.path), label, domains[entry.site], self._names[label], checked_hash=picture.identity)
             by_site[entry.site][entry.split or "train"].append(item)
-        self.site_names = sites if len(sites) > 1 else ()
+        self.site_of_domain = sites if len(sites) > 1 else ()
         super().__init__()
         for splits in by_site.values():
             self._add(splits)
@@ -89,10 +89,10 @@ class ImageFolder(DatasetBase):
         class_counts = Counter(domain for domain, _ in {(item.domain, item.label) for item in items})
         rows = [
             [printable(site), class_counts[number], *(size[number] for size in sizes)]
-            for number, site in enumerate(self.site_names or ["all"])
+            for number, site in enumerate(self.site_of_domain or ["all"])
         ]
         counts = Counter(item.label for item in items)
-        at_sites = f" at {len(rows)} sites" if self.site_names else ""
+        at_sites = f" at {len(rows)} sites" if self.site_of_domain else ""
         classes = a_few((f"{name} ({counts[label]})" for label, name in enumerate(self._names)), _CLASSES_SHOWN)
         return (
             f"{printable(self.title)} holds {len(items):,} images of {len(counts):,} classes{at_sites}.\n"

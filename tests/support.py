@@ -40,7 +40,7 @@ def load_own(path, **keys):
 
 def understood(dataset):
     """The number of images by site, split and class."""
-    splits, sites = {"train": dataset.train_x, "val": dataset.val, "test": dataset.test}, dataset.site_names or [""]
+    splits, sites = {"train": dataset.train_x, "val": dataset.val, "test": dataset.test}, dataset.site_of_domain or [""]
     return Counter((sites[item.domain], split, item.classname) for split, items in splits.items() for item in items)
 
 

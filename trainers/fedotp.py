@@ -38,7 +38,7 @@ class FedOTP(ContextTrainer):
     def build(self) -> None:
         self.ctx, self.local_ctx = (initial_context(self.clip, self.options.N_CTX) for _ in range(2))
 
-    def learned_prompt(self, classes: Classes) -> Prompt:
+    def differentiated_prompt(self, classes: Classes) -> Prompt:
         return Prompt(torch.stack([self.ctx, self.local_ctx]), class_texts(classes))
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:

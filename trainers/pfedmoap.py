@@ -63,7 +63,7 @@ class pFedMoAP(ContextTrainer):
         # Loading another client's state, or a new download, replaces the experts.
         self.register_load_state_dict_post_hook(lambda trainer, _: trainer.expert_texts.clear())
 
-    def learned_prompt(self, classes: Classes) -> Prompt:
+    def differentiated_prompt(self, classes: Classes) -> Prompt:
         return Prompt(self.ctx, class_texts(classes))
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:

@@ -102,7 +102,8 @@ def _fetch(source: Source, file: Path, folder: Path) -> None:
 def _unpack(archive: Path, target: Path) -> Path:
     log.info(f"Unpacking {archive.name}")
     if archive.suffix == ".zip":
-        shutil.unpack_archive(archive, target)  # makes no links, and skips names that lead out of the target
+        with zipfile.ZipFile(archive) as opened:  # shutil would skip every name that holds "..", such as cat..jpg
+            opened.extractall(target)  # makes no links, and writes nothing outside the target
     elif hasattr(tarfile, "data_filter"):
         shutil.unpack_archive(archive, target, "tar", filter="data")  # "tar" detects any compression
     else:

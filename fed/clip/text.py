@@ -228,7 +228,7 @@ class TextEncoder:
             self._require_room(
                 _PLACEHOLDER * length + text,
                 f"the class text {text!r} after {length} context tokens",
-                "shorten the class name, or lower N_CTX",
+                "shorten the class name or the context",
             )
         return self.tokenizer([_PLACEHOLDER * length + text for text in texts])
 

@@ -23,7 +23,7 @@ class Datum:
         domain: the number of the site or domain that it comes from.
         classname: the name of its class, as CLIP should read it.
         pixels: the image itself, uint8 [H, W, 3].
-        identity: the file's content hash, if the file has been read and checked already.
+        checked_hash: the file's content hash, if the file has been read and checked already.
     """
 
     impath: str = ""
@@ -31,7 +31,7 @@ class Datum:
     domain: int = 0
     classname: str = ""
     pixels: np.ndarray | None = field(default=None, compare=False, repr=False, kw_only=True)
-    identity: str = field(default="", compare=False, repr=False, kw_only=True)
+    checked_hash: str = field(default="", compare=False, repr=False, kw_only=True)
 
 
 class DatasetBase(HasOptions):
@@ -50,7 +50,7 @@ class DatasetBase(HasOptions):
     note = ""  # printed under the table of results
     official_split = True  # False where the loader had to make its own split
     config_section = "DATASET"
-    site_names: Sequence[str] = ()  # the site's name for each value of `Datum.domain`
+    site_of_domain: Sequence[str] = ()  # the site's name for each value of `Datum.domain`
     replaces_dassl = False  # True to use this loader even where Dassl has a dataset of the same name
     is_test_only = False  # True if train_x only repeats the test images; NUM_SHOTS and SUBSAMPLE_CLASSES then skip it
     draws_val_shots = True  # whether the few-shot draw also reduces val

@@ -60,7 +60,7 @@ class Picture:
         pixels = getattr(datum, "pixels", None)  # Dassl's Datum has none
         if pixels is not None:
             return cls(_hash(str(pixels.shape).encode() + pixels.tobytes()), pixels)
-        if identity := getattr(datum, "identity", ""):
+        if identity := getattr(datum, "checked_hash", ""):
             return cls(identity, datum.impath)
         with _naming(datum.impath):
             content = _read_file(datum.impath)
@@ -131,7 +131,7 @@ def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str =
 
 
 def _is_large_unread_file(item: Datum) -> bool:
-    identity: str = getattr(item, "identity", "")  # Dassl's Datum has neither attribute
+    identity: str = getattr(item, "checked_hash", "")  # Dassl's Datum has neither attribute
     if identity or getattr(item, "pixels", None) is not None:
         return False
     try:

@@ -110,7 +110,7 @@ def _domain_names(title: str, dataset: Any) -> list[str]:
     numbers = sorted({item.domain for items in (dataset.train_x, dataset.val, dataset.test) for item in items or ()})
     if len(numbers) < 2:
         raise UserError(f"{title} has one site; give a folder laid out as SITE/CLASS/IMAGE, or another FED.PARTITION")
-    given = getattr(dataset, "site_names", ())
+    given = getattr(dataset, "site_of_domain", ())
     return [given[number] if given else f"domain {number}" for number in numbers]
 
 

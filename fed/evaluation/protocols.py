@@ -47,7 +47,7 @@ def check_protocol(cfg: CfgNode, datasets: int) -> None:
 def with_sites_as_clients(cfg: CfgNode, dataset: Any) -> CfgNode:
     """Data that comes from named sites is dealt by them, unless another partition is named."""
     is_open = cfg.PROTOCOL in ("official", "BRFL") and not cfg.FED.PARTITION
-    sites = getattr(dataset, "site_names", ())
+    sites = getattr(dataset, "site_of_domain", ())
     return changed(cfg, {"FED.PARTITION": "domain"}) if is_open and sites else cfg
 
 

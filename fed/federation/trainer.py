@@ -128,19 +128,19 @@ class Trainer(HasOptions, nn.Module):
 
     # The remaining methods are the engine's, and not yet for users.
 
-    def learned_prompt(self, classes: Classes) -> Prompt:
+    def differentiated_prompt(self, classes: Classes) -> Prompt:
         """The prompt that training differentiates. A method with no `prompt` for adapters may still define this."""
         if (prompt := self.prompt(classes)) is None:
             raise NotImplementedError(f"{type(self).__name__} must define prompt() or logits()")
         return prompt
 
     def learned_class_features(self, classes: Classes) -> Tensor:
-        """The unit text features of `learned_prompt`: [C, E], or [B, C, E] for a batch of B contexts.
+        """The unit text features of `differentiated_prompt`: [C, E], or [B, C, E] for a batch of B contexts.
 
         The engine may have computed them already, in one call that many chunks or clients share.
         """
         known = self.precomputed_class_features
-        return self.clip.text.encode(self.learned_prompt(classes)) if known is None else known
+        return self.clip.text.encode(self.differentiated_prompt(classes)) if known is None else known
 
     @classmethod
     def can_share_text_calls(cls) -> bool:

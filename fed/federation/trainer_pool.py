@@ -90,7 +90,7 @@ class TrainerPool:
         """How many clients with these classes can share a call of the text tower."""
         if not self.trainer.can_share_text_calls():
             return 1
-        room = self.trainer.clip.text.contexts_at_once(self.trainer.learned_prompt(classes))
+        room = self.trainer.clip.text.contexts_at_once(self.trainer.differentiated_prompt(classes))
         return min(room, self._chunk or room)
 
     def backward(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
@@ -114,7 +114,7 @@ class TrainerPool:
 
         if not self.trainer.can_share_text_calls():
             return add_up(None)
-        return (yield from through_tower(self.trainer.learned_prompt(classes), add_up))
+        return (yield from through_tower(self.trainer.differentiated_prompt(classes), add_up))
 
     def server(self, by_size: bool, seed: int) -> FedAvg:
         shared = self.initial_shared

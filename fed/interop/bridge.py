@@ -19,7 +19,7 @@ from fed.interop.wrapped import Federated
 from fed.interop.wrapping import Host, wrapped_clients
 from fed.runs.local_clients import LocalClients
 from fed.runs.reuse import Source
-from fed.runs.run import Run
+from fed.runs.run import Run, check_settings
 from fed.runs.simulation import Simulation
 from fed.settings.config import WRAPPER, dassl_values, resolve
 from fed.settings.dassl_keys import DASSL_OPTIONS, NO_BEARING, refuse_unhonoured
@@ -58,6 +58,7 @@ class _Hosted:
             resolved = resolve(chosen, host_datasets=HOST_DATASETS.registered_names())
             with self._messages.listening(), self._stopwatch.timing("set-up"):
                 self._backend = Simulation.load(resolved, self._load_dataset, self._make_clients)
+            check_settings(self._backend, chosen)  # here too, since under --no-train the host makes no further call
 
     def train(self) -> None:
         self._execute(eval_only=False)

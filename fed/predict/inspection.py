@@ -16,7 +16,7 @@ from fed.federation.client import PERSONALISED
 from fed.federation.loop import rounds_done
 from fed.predict.model import LoadedModel
 from fed.runs.folder import is_in_use
-from fed.runs.layout import CHECKPOINT
+from fed.runs.layout import CHECKPOINT, client_folder
 from fed.runs.stored import StoredRun
 from fed.settings.stages import HASHES
 from fed.utils.errors import UserError, unknown
@@ -108,9 +108,9 @@ def _clients(run: StoredRun, scores: dict[str, dict[str, dict[str, float]]]) -> 
 
 def _worst(run: StoredRun, row: str, client: str) -> str:
     """The worst classes over all scored images. Mix is left out, since it repeats the other streams."""
-    folder, name = run.folder / run.results["rows"][row]["method"], SCORES.format(row)
-    files = [folder / "clients" / one / name for one in ([client] if client else run.record["clients"])]
-    files += [folder / name] if run.results["held_out"][row] and not client else []
+    method, name = run.results["rows"][row]["method"], SCORES.format(row)
+    files = [client_folder(run.folder, method, one) / name for one in ([client] if client else run.record["clients"])]
+    files += [run.folder / method / name] if run.results["held_out"][row] and not client else []
     by_column = [pair for file in filter(Path.is_file, files) for pair in read_json(file)["classes"].items()]
     repeating = "mix" if run.results["protocol"] == "BRFL" else None
     counts = summed(pair for column, classes in by_column if column != repeating for pair in classes.items())

@@ -1,5 +1,6 @@
 """HOST:PORT, read and written."""
 
+import re
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -18,6 +19,6 @@ def server_address(given: str) -> str:
     """HOST:PORT from what the user gave as --server, which may lack the port."""
     with suppress(ValueError):
         parts = urlsplit(f"//{given}")
-        if parts.hostname and parts.netloc == given and "@" not in given and " " not in given and parts.port != 0:
+        if parts.hostname and re.fullmatch(r"[\w.:\[\]%-]*[\w.\]]", given) and parts.port != 0:
             return address(parts.hostname, parts.port or DEFAULT_PORT)
     raise UserError(f"--server is {given!r}; write HOST:PORT")

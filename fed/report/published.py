@@ -19,7 +19,6 @@ class Published:
 
 def published(run: RunRow, dataset: str) -> Published | None:
     """A paper's figures for this row and setting, if any. `dataset` is the run's title, or one of its datasets."""
-    values = run.values | run.settings
     trained_on, row = set(run.results["dataset"].split("+")), run.results["rows"][run.row]
     for paper in _papers():
         if trained_on != set(paper.get("trained_on", trained_on)):
@@ -29,10 +28,15 @@ def published(run: RunRow, dataset: str) -> Published | None:
         scope = "all" if "trained_on" in paper and dataset == run.results["dataset"] else dataset
         for entry in paper["figures"]:
             wanted = paper["settings"] | entry.get("settings", {})
-            if entry["row"] == run.row and scope in entry and all(values.get(key) == wanted[key] for key in wanted):
+            if entry["row"] == run.row and scope in entry and _has_settings(run, wanted):
                 same_backbone = run.results["openai_model"] == paper["backbone"]
                 return Published(paper["source"], entry[scope], _other_data(run, paper), same_backbone)
     return None
+
+
+def _has_settings(run: RunRow, wanted: dict[str, Any]) -> bool:
+    values = run.values | run.settings
+    return all(values.get(key) == value for key, value in wanted.items())
 
 
 def _other_data(run: RunRow, paper: dict[str, Any]) -> str:

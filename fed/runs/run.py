@@ -55,10 +55,8 @@ class Run:
     ) -> None:
         self.backend, self._host_log = backend, host_log
         self._messages, self._stopwatch = messages or Log(), stopwatch or Stopwatch()
-        cfg, clip, source = backend.cfg, backend.clip, source or Source()
-        _check_row_names(backend.methods)
-        self._notices = dassl_notices(dassl_values(chosen), clip.image.size, clip.preprocessing)
-        self._notices += unused_key_notices(cfg, chosen, backend.methods)
+        cfg, source = backend.cfg, source or Source()
+        self._notices = check_settings(backend, chosen)
 
         self._reuse = Reuse(backend, source)
         self._notices += self._reuse.notices
@@ -137,6 +135,13 @@ class Run:
             "backbone_source": absolute_name(self.backend.backbone),
             "methods": {method.name: method.node for method in self.backend.methods},
         }
+
+
+def check_settings(backend: Backend, chosen: Mapping[str, Any]) -> list[str]:
+    """Refuse settings that do not fit the methods or the backbone. Returns notices about those that go unused."""
+    _check_row_names(backend.methods)
+    notices = dassl_notices(dassl_values(chosen), backend.clip.image.size, backend.clip.preprocessing)
+    return notices + unused_key_notices(backend.cfg, chosen, backend.methods)
 
 
 def _check_row_names(methods: Sequence[Method]) -> None:

@@ -17,6 +17,7 @@ from yacs.config import CfgNode
 
 from fed import DATASET_REGISTRY, UserError
 from fed.cli import data
+from fed.datasets.reading.download import Source, download
 
 SPLIT = json.dumps({split: [["a/1.jpg", 0, "a"]] for split in ("train", "val", "test")}).encode()
 
@@ -184,3 +185,13 @@ def test_cifar_downloads_on_first_use(tmp_path, serve, monkeypatch, name, labels
     (by_hand / source.filename).write_bytes(archive)
     run(by_hand, "download", record.title)
     assert (by_hand / source.base_folder / "test").read_bytes() == batch
+
+
+def test_a_zip_keeps_a_name_with_two_dots_and_writes_nothing_outside_its_folder(tmp_path, serve):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as zipped:
+        zipped.writestr("images/cat..jpg", "cat")
+        zipped.writestr("../../../outside.txt", "")
+    download([Source(serve(content.getvalue()), ("images",), "images.zip")], tmp_path / "data")
+    assert (tmp_path / "data/images/cat..jpg").read_text() == "cat"
+    assert not list(tmp_path.rglob("outside.txt"))

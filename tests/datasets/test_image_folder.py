@@ -118,7 +118,7 @@ def test_a_kept_folder_gives_the_clean_ones_split_and_each_oddity_is_reported(tm
 
     def contents(dataset):
         splits = dataset.train_x, dataset.val, dataset.test
-        return [[(item.identity, item.label, item.classname) for item in split] for split in splits]
+        return [[(item.checked_hash, item.label, item.classname) for item in split] for split in splits]
 
     assert contents(load(kept)) == contents(load(clean))
     reported = {message.split(", ")[0].removeprefix(f"Not read: {kept}/") for message in caplog.messages}

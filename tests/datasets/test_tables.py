@@ -34,7 +34,7 @@ def written(table, **dialect):
 
 
 def contents(dataset):
-    return dataset.train_x, dataset.val, dataset.test, dataset.site_names
+    return dataset.train_x, dataset.val, dataset.test, dataset.site_of_domain
 
 
 @pytest.mark.parametrize(

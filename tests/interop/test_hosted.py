@@ -116,6 +116,11 @@ def test_a_key_that_we_do_not_honour_is_refused(coop, tmp_path):
     assert refusal.endswith("does not honour OPTIM.SGD_NESTEROV; leave it at False")
 
 
+def test_no_train_still_checks_the_image_size(coop, tmp_path):
+    refusal = coop.train(tmp_path / "run", "PromptFL", "--no-train", "INPUT.SIZE", "(48, 48)", status=2)
+    assert "INPUT.SIZE is (48, 48), but the backbone takes (32, 32)" in refusal
+
+
 def test_a_dataset_that_reads_no_shots_or_class_cut_is_not_taken_to(coop, tmp_path):
     assert "fedprompt draws its 2 shots" in coop.train(tmp_path / "run", "PromptFL", *SMALL, "DATASET.NUM_SHOTS", 2)
     assert sum(results_of(tmp_path / "run")["training_images"].values()) == 2 * 6

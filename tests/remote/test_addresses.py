@@ -18,7 +18,20 @@ def test_a_server_may_be_named_with_or_without_its_port(given, expected):
 
 
 @pytest.mark.parametrize(
-    "given", ["", ":80", "::1", "localhost:0", "localhost:65536", "localhost:x", "localhost/a", "me@localhost", "a b"]
+    "given",
+    [
+        "",
+        ":80",
+        "::1",
+        "localhost:0",
+        "localhost:65536",
+        "localhost:x",
+        "localhost/a",
+        "me@localhost",
+        "a b",
+        "a,b",
+        "a:",
+    ],
 )
 def test_anything_else_is_refused(given):
     with pytest.raises(UserError, match="write HOST:PORT"):

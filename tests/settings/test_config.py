@@ -3,6 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fed import TRAINER_REGISTRY, UserError
+from fed.clip.precision import PRECISIONS
+from fed.data.partitions import PARTITIONS
 from fed.settings.config import presets, resolve
 from fed.settings.keys import all_options
 from fed.settings.values import flatten
@@ -102,3 +104,9 @@ def test_a_users_class_may_take_one_of_our_names_but_not_twice(registering):
     assert TRAINER_REGISTRY.get("CoOp") is mine
     with pytest.raises(KeyError, match="already registered"):
         TRAINER_REGISTRY.register(type("CoOp", (), {}))
+
+
+def test_the_choices_of_a_key_are_those_that_the_engine_implements():
+    options = all_options()
+    assert set(options["MODEL.PRECISION"].choices) == set(PRECISIONS)
+    assert set(options["FED.PARTITION"].choices) == {"", *PARTITIONS}
