@@ -25,15 +25,18 @@ _KEY_OF_FLAG = {
 
 
 def add_key_flag(parser: argparse.ArgumentParser, flag: str, **options: Any) -> None:
+    """Add a flag that sets one config key, such as --seed for SEED. `options` go to argparse's `add_argument`."""
     key = _KEY_OF_FLAG[flag]
     parser.add_argument(flag, dest=key, **{"metavar": "VALUE", "help": f"sets {key}", **options})
 
 
 def add_preset(parser: argparse.ArgumentParser) -> None:
+    """Add --preset, which picks one of the trainer's YAML files. It is empty if the user gives none."""
     parser.add_argument("--preset", default="", help="one of the trainer's YAML files, by stem (default vit_b16)")
 
 
 def add_overrides(parser: argparse.ArgumentParser, meaning: str = "config keys; these win over all else") -> None:
+    """Accept KEY VALUE pairs as positional arguments, which `chosen_values` reads. `meaning` is their help text."""
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help=meaning)
 
 
@@ -44,6 +47,7 @@ def add_output(parser: argparse.ArgumentParser, styles: Mapping[str, str]) -> No
 
 
 def add_moved_backbone(parser: argparse.ArgumentParser) -> None:
+    """Add --backbone to a command that loads a finished run, in case CLIP's weights have moved since training."""
     parser.add_argument("--backbone", default="", help="where the run's weights are now")
 
 

@@ -33,6 +33,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run the subcommand that `argv` names (by default `sys.argv[1:]`). A UserError exits with status 2."""
     arguments = list(sys.argv[1:] if argv is None else argv)
     # By default torch's idle threads spin, and on a busy machine they take the core from the thread that they wait for.
     # OpenMP reads this when torch is imported.

@@ -23,14 +23,17 @@ from fed.utils.errors import UserError, unknown
 
 
 def gaussian_noise(pixels: Pixels, rng: np.random.Generator, sigma: float) -> Pixels:
+    """Add noise with standard deviation `sigma` to each value of `pixels`, [H, W, 3] in the range 0 to 1."""
     return pixels + rng.normal(0, sigma, pixels.shape)
 
 
 def shot_noise(pixels: Pixels, rng: np.random.Generator, photons: float) -> Pixels:
+    """Poisson noise, as if a value of 1 were `photons` photons on average. Fewer photons give more noise."""
     return rng.poisson(pixels * photons) / photons
 
 
 def impulse_noise(pixels: Pixels, rng: np.random.Generator, share: float) -> Pixels:
+    """Salt-and-pepper noise: set a random `share` of the values to 0 or 1, in each channel independently."""
     draws = rng.random(pixels.shape)
     return np.where(draws < share, draws < share / 2, pixels)
 
@@ -44,17 +47,20 @@ def brightness(pixels: Pixels, rng: np.random.Generator, lift: float) -> Pixels:
 
 
 def contrast(pixels: Pixels, rng: np.random.Generator, factor: float) -> Pixels:
+    """Scale each value's distance from its channel's mean by `factor`. A factor below 1 lowers the contrast."""
     mean = pixels.mean(axis=(0, 1))
     return (pixels - mean) * factor + mean
 
 
 def pixelate(pixels: Pixels, rng: np.random.Generator, factor: float) -> Pixels:
+    """Shrink each side to `factor` times its length, then enlarge the image again, both with a box filter."""
     image = Image.fromarray(to_bytes(pixels))
     coarse = max(1, int(image.width * factor)), max(1, int(image.height * factor))
     return np.asarray(image.resize(coarse, Image.Resampling.BOX).resize(image.size, Image.Resampling.BOX)) / 255
 
 
 def jpeg_compression(pixels: Pixels, rng: np.random.Generator, quality: int) -> Pixels:
+    """Encode the image as a JPEG and decode it again. A lower `quality`, on Pillow's scale, loses more detail."""
     encoded = io.BytesIO()
     Image.fromarray(to_bytes(pixels)).save(encoded, "JPEG", quality=quality)
     with Image.open(encoded) as decoded:

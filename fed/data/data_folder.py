@@ -19,6 +19,7 @@ def data_folder(root: str) -> Path:
 
 
 def describe_datasets(root: Path) -> str:
+    """A text table that says whether each stored dataset is ready, incomplete or absent under `root`."""
     rows = [(title, *dataset.status(root)) for title, dataset in sorted(_stored_datasets().items())]
     return f"Data folder: {root}\n\n{tabulate(rows, ['Dataset', 'State', ''], disable_numparse=True)}"
 

@@ -21,12 +21,23 @@ Round = dict[str, Any]  # its number, rate, mean loss, clients and bytes uploade
 
 @dataclass(frozen=True)
 class Schedule:
-    rates: Sequence[float]  # one for each round
+    """How many rounds the loop runs, at which learning rates, and with which clients.
+
+    Args:
+        rates: the learning rate of each round. Its length is the number of rounds.
+        seed: decides which clients are drawn in each round.
+        local_epochs: the epochs that a client trains in one round.
+        fraction: the share of the clients that is drawn in each round.
+        checkpoint_seconds: the least time between two checkpoints. The last round always writes one.
+        all_start: whether every client takes part in the first round, whatever the `fraction`.
+    """
+
+    rates: Sequence[float]
     seed: int
     local_epochs: int = 1
     fraction: float = 1.0
     checkpoint_seconds: float = 60.0
-    all_start: bool = False  # whether every client takes part in the first round
+    all_start: bool = False
 
 
 def run_rounds(
@@ -67,6 +78,7 @@ def run_rounds(
 
 
 def rounds_done(checkpoint: Path) -> int:
+    """The number of finished rounds that the checkpoint records, or 0 if the file does not exist."""
     return len(read_tensors(checkpoint)[1]["history"]) if checkpoint.exists() else 0
 
 

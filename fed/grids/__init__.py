@@ -1,4 +1,4 @@
-"""Grids of runs for `fedprompt benchmark`: read from YAML, planned so that none repeats, and given to workers."""
+"""Grids of runs for `fedprompt benchmark`: reading a grid's YAML file, planning its runs, and running each once."""
 
 # The modules that other packages may import.
 __all__ = ["benchmark", "grid", "plan", "workers"]

@@ -1,4 +1,4 @@
-"""Runs a whole grid, and tells what came of it."""
+"""Runs a whole grid and reports its tables and failures, or describes what it would run."""
 
 from dataclasses import dataclass
 
@@ -15,9 +15,17 @@ from fed.report.tables import tables_of
 
 @dataclass(frozen=True)
 class Outcome:
-    report: str  # the tables, if any run has finished
+    """The result of running a grid.
+
+    Args:
+        report: the tables as text; empty if no run has finished.
+        failures: a message for each run that failed, and for each method that could not start.
+        failed_check: whether a grid with `within` missed a published figure, or had none to compare with.
+    """
+
+    report: str
     failures: list[str]
-    failed_check: bool  # whether a figure is too far from the published one
+    failed_check: bool
 
     @property
     def is_success(self) -> bool:
@@ -25,7 +33,7 @@ class Outcome:
 
 
 def run_benchmark(plan: Plan, workers: Workers) -> Outcome:
-    """Do the runs that the plan still lacks, and write the index that `fedprompt report` takes."""
+    """Run the plan's unfinished jobs, and write the index file that `fedprompt report` reads."""
     failures = run_plan(plan, workers)
     cells = list(plan.cells(diverged(failures)))
     index = write_index(plan, cells)
@@ -41,7 +49,7 @@ def run_benchmark(plan: Plan, workers: Workers) -> Outcome:
 
 
 def describe_plan(plan: Plan) -> str:
-    """Each run, and whether it would train, reuse a training, resume or be skipped."""
+    """A text table of the plan's runs, which says whether each would train, reuse a training, resume or be skipped."""
     lines, earlier = [], list[Job]()
     for cell in plan.cells():
         for job in (*cell.trials, *cell.runs):

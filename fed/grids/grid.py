@@ -1,4 +1,4 @@
-"""A benchmark's YAML file."""
+"""Reads a benchmark's YAML file into a `Grid`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from fed.utils.errors import UserError, unknown
 
 _FIELDS = ("title", "extends", "trainer", "preset", "datasets", "seeds", "set", "within", "methods")
 _METHOD_FIELDS = ("run", "trainer", "set", "after", "choose", "sweep")
-# The grid gives each run these itself.
+# Keys that the grid sets for each run, with the field or flag that the user should use instead.
 _OWN_KEYS = {
     "SEED": "seeds",
     "DATASET.NAME": "datasets",
@@ -22,25 +22,25 @@ _OWN_KEYS = {
     "TTA.METHODS": "methods",
 }
 
-_Methods = dict[str, dict[str, Any]]  # the fields of each, by label
+_Methods = dict[str, dict[str, Any]]  # each method's fields, by its label
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A row of the table."""
+    """One method of the grid, which becomes a row of the table."""
 
     label: str
-    run: str  # a trainer, one with +FT, or an adapter
-    trainer: str  # whose preset applies, and which an adapter follows
+    run: str  # the name of a trainer, of a trainer followed by +FT, or of an adapter
+    trainer: str  # the trainer whose preset applies; an adapter starts from this trainer's prompt
     values: Values
-    after: str = ""  # the entry whose values it inherits, including those chosen on validation
-    candidates: tuple[Values, ...] = ()
-    sweep: tuple[str, Any] | None = None  # the key and its value, if this is a point on a curve
+    after: str = ""  # the label of the entry whose values this one inherits, including those chosen on validation
+    candidates: tuple[Values, ...] = ()  # alternative settings; the best on the validation split is used
+    sweep: tuple[str, Any] | None = None  # the swept key and its value, if this entry is one point of a sweep
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A table to fill: each entry on each dataset, over the seeds."""
+    """A benchmark: every entry is run on every dataset, once for each seed."""
 
     name: str
     title: str
@@ -48,12 +48,12 @@ class Grid:
     datasets: tuple[str, ...]
     seeds: tuple[int, ...]
     values: Values
-    within: float | None  # if set, the grid is a check: its figures must be this near the published ones
+    within: float | None  # if set, each accuracy must be within this many points of the published one
     entries: tuple[Entry, ...]
-    overrides: Values  # from the command line; they win over all else
+    overrides: Values  # from the command line; they override every other value
 
     def amended(self, datasets: Sequence[str] | None, seeds: str | None, preset: str | None, no_choice: bool) -> "Grid":
-        """With the command line's flags in place of its own fields."""
+        """A copy with the command line's flags in place of its own fields. `no_choice` drops all candidates."""
         return replace(
             self,
             datasets=tuple(dict.fromkeys(datasets or self.datasets)),
@@ -64,7 +64,7 @@ class Grid:
 
 
 def read_grid(name: str, overrides: Values) -> Grid:
-    """`name` is a file, or the stem of a shipped one."""
+    """Read and check a grid. `name` is a YAML file's path, or the stem of a file in configs/benchmarks."""
     path = _locate(name, Path())
     tree = _read(path)
     if not (methods := tree["methods"]):
@@ -96,7 +96,7 @@ def _locate(name: str, folder: Path) -> Path:
 
 
 def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The file's fields. Those that it lacks come from the grid that it extends."""
+    """The file's fields. A field that the file does not set comes from the grid that it extends."""
     if path.resolve() in extended_by:
         raise UserError(f"{path.name} extends itself; drop one `extends`")
     tree = _fields(load_yaml(path), _FIELDS, path.name)
@@ -122,7 +122,10 @@ def _methods(given: Any) -> _Methods:
 
 
 def _inheriting(own: _Methods, base: _Methods) -> _Methods:
-    """A grid's methods, plus any in its base that they name as `after`. A method in both takes fields from both."""
+    """A grid's own methods, plus those of its base grid that they name in `after`.
+
+    A method that is in both grids merges their fields. A grid that lists no methods takes all of its base grid's.
+    """
     methods = base | {label: base.get(label, {}) | fields for label, fields in own.items()}
     needed = set(own or base)
     for label in reversed(methods):
@@ -132,11 +135,12 @@ def _inheriting(own: _Methods, base: _Methods) -> _Methods:
 
 
 def _listed(given: Any) -> list[str]:
-    """A YAML list, or comma-separated text."""
+    """The items of a YAML list, or of comma-separated text."""
     return names(",".join(map(str, _as_list(given))))
 
 
 def seeds_in(given: Any) -> tuple[int, ...]:
+    """Parse seeds from a number, a list or text such as "1,2,3". Repeated seeds are dropped."""
     seeds = _listed(given)
     if not (seeds and all(map(str.isdecimal, seeds))):
         raise UserError(f"the seeds are {given!r}; they must be whole numbers from 0 up, as in 1,2,3")
@@ -163,7 +167,7 @@ def _entries(label: str, fields: dict[str, Any], trainer: str, earlier: list[Ent
 
 
 def _candidates(given: Any, where: str) -> tuple[Values, ...]:
-    """A list of settings, or every combination of some keys' values."""
+    """Parse `choose`: either a list of candidates, or a list of values for each key, which gives every combination."""
     if isinstance(given, list):
         return tuple(_values(one, f"`choose` of {where}") for one in given)
     if not (by_key := _values(given, f"`choose` of {where}")):

@@ -1,4 +1,4 @@
-"""One run of a grid, in a folder that is named after its settings. Any grid that asks for it again finds it there."""
+"""One run of a grid. Its folder is named after its settings, so any grid that needs the same run can reuse it."""
 
 import re
 from dataclasses import dataclass
@@ -25,7 +25,11 @@ _LONGEST_NAME = 60
 
 @dataclass(frozen=True)
 class Job:
-    """Its folder is DATASET/TRAINER-training/FINE_TUNING-ROW-rest/seedN, with a hash of each stage's settings."""
+    """One entry on one dataset with one seed.
+
+    Its folder is DATASET/TRAINER-HASH/TUNING-ROW-SPLIT-HASH/seedN. The first hash covers the training settings and the
+    second covers all settings, so jobs that can share a training lie under one folder.
+    """
 
     folder: Path
     values: Values
@@ -33,8 +37,8 @@ class Job:
     title: str
     dataset: str
     trains: bool
-    tuning: str  # names its fine-tuning, if it has any
-    unread: tuple[str, ...]  # among its values, the keys that cannot change its row
+    tuning: str  # "tuned" and a hash of the fine-tuning settings; empty if the job does not fine-tune
+    unread: tuple[str, ...]  # the keys in `values` that have no effect on this job's scores
 
     @property
     def is_done(self) -> bool:
@@ -42,31 +46,31 @@ class Job:
 
     @property
     def stages(self) -> tuple[str, ...]:
-        """Glob patterns for the runs that it could copy from: first those with its fine-tuning, then its training."""
+        """Glob patterns for runs that this job can copy from: same fine-tuning first, then same training only."""
         seed = self.folder.name
         fuller = (f"{self.tuning}-*/{seed}",) if self.tuning else ()
         return (*fuller, f"*/{seed}") if self.trains else ()
 
     def finished_with(self, stage: str) -> Path | None:
-        """A finished run that matches this pattern of `stages`."""
+        """The folder of a finished run that matches `stage`, which is one of `stages`. None if there is no such run."""
         return min((file.parent for file in self.folder.parents[1].glob(f"{stage}/{RESULTS}")), default=None)
 
     def shares(self, stage: str, other: "Job") -> bool:
         return self.folder.parents[1] == other.folder.parents[1] and stage in other.stages
 
     def score(self) -> float:
-        """The last column of the last row, which is the one that the job is for."""
+        """The accuracy that ranks candidates: the last column of the last row, since a job's own method comes last."""
         *_, row = read_json(self.folder / RESULTS)["methods"].values()
         return list(row.values())[-1]
 
     def prepare(self) -> tuple[Path, str]:
-        """Write its settings. Returns their file, and a finished run to copy the training from, if there is one."""
+        """Write job.yaml. Returns its path, and the folder of a finished run to copy the training from, or ""."""
         write_yaml(file := self.folder / "job.yaml", self.values)
         return file, str(next(filter(None, map(self.finished_with, self.stages)), ""))
 
 
 def make_job(entry: Entry, dataset: str, seed: int, values: Values, preset: str, root: Path) -> Job:
-    """The run for one entry, dataset and seed. It is checked as far as can be without reading data or weights."""
+    """The job for one entry, dataset and seed. Its settings get every check that needs no data or weights."""
     values = values | _only_row(entry) | {"DATASET.NAME": dataset, "SEED": seed}
     cfg = resolve(values, preset)
     check_config(cfg)
@@ -87,7 +91,7 @@ def make_job(entry: Entry, dataset: str, seed: int, values: Values, preset: str,
 
 
 def _only_row(entry: Entry) -> Values:
-    """The keys that make a run end with this row, and do nothing that the row does not need."""
+    """The config values that make this entry the run's last row, and skip all work that the row does not need."""
     trainers, adapters = TRAINER_REGISTRY.registered_names(), ADAPTER_REGISTRY.registered_names()
     if entry.run in adapters:
         trainer = entry.trainer or (entry.run if entry.run in trainers else "")
@@ -107,7 +111,7 @@ def _only_row(entry: Entry) -> Values:
 
 
 def _comparable(cfg: CfgNode) -> Values:
-    """The keys that name a job's folder, with the paths of its data and weights made absolute."""
+    """The settings that are hashed into a job's folder name, with the paths of data and weights made absolute."""
     keys, backbone = keys_of(cfg), Path(cfg.MODEL.BACKBONE.NAME).expanduser()
     if cfg.MODEL.BACKBONE.NAME and backbone.exists():
         keys["MODEL.BACKBONE.NAME"] = str(backbone.resolve())

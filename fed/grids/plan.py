@@ -1,4 +1,8 @@
-"""Which runs a grid needs. Those that follow a choice are known only once its candidates have been scored."""
+"""Works out which runs a grid needs.
+
+An entry with candidates first tries each on the validation split. Its test runs, and the runs of entries that inherit
+from it, are known only once the best candidate has been chosen.
+"""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -15,17 +19,21 @@ _VALIDATION = {"TEST.SPLIT": "val"}
 
 @dataclass(frozen=True)
 class Cell:
-    """A method on a dataset."""
+    """One entry on one dataset, with the jobs that are known for it so far."""
 
     entry: Entry
     dataset: str
     trials: tuple[Job, ...] = ()  # one for each candidate, on the validation split of the first seed
-    chosen: Values | None = None  # None until its own choice, and any that it inherits, is made
+    chosen: Values | None = None  # the best candidate; None while this entry or one it inherits from is undecided
     runs: tuple[Job, ...] = ()  # one for each seed
 
 
 class Plan:
-    """Making one checks every run that the grid could come to."""
+    """The jobs of a grid, with their folders under `root`.
+
+    The constructor checks the settings of every entry and candidate on every dataset, so that a mistake is reported
+    before any training starts.
+    """
 
     def __init__(self, grid: Grid, root: Path) -> None:
         if not grid.datasets:
@@ -44,7 +52,7 @@ class Plan:
                 raise UserError(f"the datasets {other} and {dataset} have the same name; rename the folder of one")
 
     def cells(self, diverged: Collection[Path] = ()) -> Iterator[Cell]:
-        """Every cell, with the runs that are known so far. A candidate drops out only if its run has `diverged`."""
+        """Every cell, with the jobs known so far. A choice waits for all trials except those in `diverged`."""
         for dataset in self.grid.datasets:
             settled = {"": self.grid.values}
             for entry in self.grid.entries:
@@ -61,7 +69,7 @@ class Plan:
                 yield Cell(entry, dataset, trials, chosen, runs)
 
     def waiting(self, failed: Collection[Path], diverged: Collection[Path]) -> list[Job]:
-        """The runs that are known and still to do."""
+        """The jobs that are known so far, and have neither finished nor failed."""
         jobs = {job.folder: job for cell in self.cells(diverged) for job in (*cell.trials, *cell.runs)}
         return [job for folder, job in jobs.items() if not job.is_done and folder not in failed]
 
@@ -94,7 +102,7 @@ def _check_overrides(entry: Entry, overrides: Values) -> None:
 
 
 def _winner(entry: Entry, trials: tuple[Job, ...], diverged: Collection[Path]) -> Values | None:
-    """The best candidate, the first if several tie. None until all have been scored or have diverged."""
+    """The best candidate, or the first of several that tie. None while a trial is unfinished, or if all diverged."""
     if not trials:
         return {}
     scored = [at for at, job in enumerate(trials) if job.is_done]

@@ -1,4 +1,4 @@
-"""Runs a plan to its end, and writes down which runs make its table."""
+"""Runs all jobs of a plan, and writes an index of the runs that make up its table."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -12,16 +12,17 @@ from fed.grids.workers import Workers
 from fed.utils.files import write_json
 from fed.utils.progress import progress
 
-Failures = dict[Path, str]  # by folder: the run, and what went wrong
+Failures = dict[Path, str]  # by job folder: the job's title and what went wrong
 
 
 def run_plan(plan: Plan, workers: Workers) -> Failures:
-    """Do every run that is not done. One that fails does not stop the others."""
+    """Run every unfinished job. A job that fails does not stop the others."""
     failures: Failures = {}
     running: dict[Future[str], Job] = {}
     try:
         with progress("Benchmark", "run", total=0) as bar:
-            while waiting := plan.waiting(failures, diverged(failures)):  # each pass may settle a choice
+            # Finished trials decide which candidate wins, and that adds new jobs, so ask the plan again.
+            while waiting := plan.waiting(failures, diverged(failures)):
                 bar.total = bar.n + len(waiting)
                 while waiting or running:
                     while len(running) < workers.slots and (job := _first_ready(waiting, running.values())):
@@ -40,12 +41,12 @@ def run_plan(plan: Plan, workers: Workers) -> Failures:
 
 
 def diverged(failures: Failures) -> list[Path]:
-    """The runs that failed through their settings. Another failure, such as a full disk, says nothing of those."""
+    """The folders of the runs that gave NaN. Only that rules out a candidate; a full disk, for example, does not."""
     return [folder for folder, cause in failures.items() if re.search(r"(became|gave) NaN", cause)]
 
 
 def write_index(plan: Plan, cells: Sequence[Cell]) -> Path:
-    """Write the file that `fedprompt report` takes, and return its path."""
+    """Write the JSON index that `fedprompt report` reads, and return its path."""
 
     def described(cell: Cell) -> dict[str, Any]:
         scores = [job.score() if job.is_done else None for job in cell.trials]
@@ -64,13 +65,13 @@ def write_index(plan: Plan, cells: Sequence[Cell]) -> Path:
 
 
 def _explained(cause: str) -> str:
-    if cause.startswith("--model-dir"):  # which the user never passed
+    if cause.startswith("--model-dir"):  # the job added this flag itself, so the message would puzzle the user
         return "its images or weights have changed since the earlier runs here; use another --output-dir"
     return cause or "it left no results"
 
 
 def _first_ready(waiting: list[Job], running: Collection[Job]) -> Job | None:
-    """A job waits while another computes a stage that it could then copy."""
+    """The first job that can start. A job waits if a running one is doing training or fine-tuning that it can copy."""
 
     def is_ready(job: Job) -> bool:
         lacking = [stage for stage in job.stages if not job.finished_with(stage)]

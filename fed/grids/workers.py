@@ -1,4 +1,4 @@
-"""Where a job runs: in this process, in one of its own, or on a SLURM cluster."""
+"""Where a job runs: in this process, in a subprocess, or on a SLURM cluster."""
 
 import logging
 import os
@@ -36,14 +36,14 @@ class Workers(Protocol):
     slots: int
 
     def start(self, job: Job) -> Future[str]:
-        """The future holds what went wrong, or an empty text."""
+        """Start the job. The future's result is an error message, or "" if the job succeeded."""
 
     def stop(self) -> None:
-        """End whatever still runs."""
+        """End the jobs that are still running."""
 
 
 def make_workers(gpus: list[str], jobs: int | None, slurm: str | None, root: Path) -> Workers:
-    """From the flags --gpus, --jobs and --slurm. `root` is the benchmark's folder."""
+    """The workers that the flags --gpus, --jobs and --slurm ask for. `root` is the benchmark's folder."""
     if jobs is not None and jobs < 1:
         raise UserError(f"--jobs is {jobs}; it must be at least 1")
     if slurm is not None:
@@ -58,14 +58,14 @@ def make_workers(gpus: list[str], jobs: int | None, slurm: str | None, root: Pat
 
 
 class ThisProcess:
-    """Runs one job at a time, with its output in a file as the other workers have it."""
+    """Runs one job at a time in this process. As with the other workers, the job's output goes to its console.txt."""
 
     slots = 1
 
     def start(self, job: Job) -> Future[str]:
         outcome: Future[str] = Future()
         config_file, model_dir = job.prepare()
-        # A message on how much a run is about to write to the cache should not wait in a file.
+        # Also show messages about large cache writes on the terminal, so that the user sees them in time.
         about_cache, terminal = logging.getLogger("fed.clip"), logging.StreamHandler(sys.stdout)
         about_cache.addHandler(terminal)
         with (job.folder / CONSOLE).open("w", encoding="utf-8", errors="backslashreplace") as console:
@@ -77,7 +77,7 @@ class ThisProcess:
             except UserError as error:
                 print(f"fedprompt: error: {error}", file=console)
                 outcome.set_result(str(error))
-            except Exception as error:  # whatever it is, the other runs go on
+            except Exception as error:  # no error in one job should stop the others
                 traceback.print_exc(file=console)
                 outcome.set_result(repr(error))
             finally:
@@ -85,11 +85,11 @@ class ThisProcess:
         return outcome
 
     def stop(self) -> None:
-        """Nothing runs between calls."""
+        """Does nothing, since `start` returns only when its job has ended."""
 
 
 class Processes:
-    """Runs each job in a new process, with a slot for each of `gpus`. An empty name leaves the device to the run."""
+    """Runs each job in a subprocess, one at a time for each item of `gpus`. For "", the run picks its own device."""
 
     def __init__(self, gpus: Sequence[str]) -> None:
         self.slots, self._threads = len(gpus), ThreadPoolExecutor(len(gpus))
@@ -120,7 +120,7 @@ class Processes:
 
 
 class Cluster:
-    """Submits each job to SLURM. `parameters` are submitit's, where `cluster` may name its local executor instead."""
+    """Submits each job to SLURM. `parameters` go to submitit; `cluster=local` among them runs jobs on this machine."""
 
     def __init__(self, slots: int, logs: Path, parameters: Mapping[str, Any]) -> None:
         if not find_spec("submitit"):
@@ -166,7 +166,7 @@ def _run_on_node(command: list[str], folder: Path, cwd: Path) -> str:
 
 
 def _command(job: Job) -> list[str]:
-    """The job as a `train` command of this very copy of fedprompt, which in a checkout may not be the installed one."""
+    """The `train` command for the job. In a checkout it runs that checkout's train.py, not an installed fedprompt."""
     config_file, model_dir = job.prepare()
     flags = {"preset": job.preset, "config-file": config_file, "output-dir": job.folder, "model-dir": model_dir}
     arguments = [f"--{flag}={value}" for flag, value in flags.items() if value]
@@ -185,7 +185,7 @@ def _cause(status: int, folder: Path) -> str:
 
 
 def _devices(gpus: list[str]) -> list[str]:
-    """The GPUs as CUDA_VISIBLE_DEVICES names them. With a wrong name, a run would silently use the CPU."""
+    """Turn --gpus into values for CUDA_VISIBLE_DEVICES. Wrong numbers are refused, or runs would silently use CPUs."""
     numbers = list(map(str, range(torch.cuda.device_count()))) if gpus else []
     if wrong := [gpu for gpu in gpus if gpu not in numbers]:
         cure = f"list some of {','.join(numbers)}" if numbers else "none is visible, so use --jobs instead"
@@ -195,7 +195,7 @@ def _devices(gpus: list[str]) -> list[str]:
 
 
 def _parameters(given: str) -> dict[str, object]:
-    """A comma with no NAME= after it belongs to a value, as in slurm_partition=a,b."""
+    """Parse --slurm's NAME=VALUE pairs. A value may hold commas, as in slurm_partition=a,b."""
     parameters: dict[str, object] = {}
     for pair in filter(None, re.split(r",\s*(?=\w+=)", given)):
         name, is_pair, value = pair.partition("=")

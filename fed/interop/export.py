@@ -1,4 +1,4 @@
-"""A run's context as a checkpoint that CoOp's own train.py loads."""
+"""Exports a run's learned context as a checkpoint that CoOp's own train.py can load."""
 
 import shlex
 from pathlib import Path
@@ -17,7 +17,7 @@ _STOCK_TENSORS = {"CoOp": {"ctx"}, "CoCoOp": {"ctx", *_META_NET}}
 
 
 def export_for_coop(folder: Path, destination: Path, method: str, client: str) -> list[str]:
-    """Write the checkpoint into `destination`. Returns what to tell the user, with the flags that score it."""
+    """Write the checkpoint into `destination`. Returns lines to print, including the flags for scoring it in CoOp."""
     if not (folder / RESULTS).is_file():
         raise UserError(f"{folder} holds no finished run; give the folder that holds {RESULTS}")
     run = StoredRun(folder)
@@ -61,7 +61,7 @@ def _method(run: Path, methods: list[str], asked: str) -> str:
 
 
 def _by_registered_model(tensors: Tensors) -> dict[str, Tensors]:
-    """A wrapped trainer's parameters are named wrapped.MODEL.NAME, and its changed buffers buffer/MODEL.NAME."""
+    """Group a wrapped trainer's tensors by Dassl model. Their keys are wrapped.MODEL.NAME or buffer/MODEL.NAME."""
     found: dict[str, Tensors] = {}
     for key, tensor in tensors.items():
         model, name = key.removeprefix("wrapped.").removeprefix("buffer/").split(".", 1)
@@ -70,7 +70,10 @@ def _by_registered_model(tensors: Tensors) -> dict[str, Tensors]:
 
 
 def _stock_trainer(method: str, node: str, tensors: Tensors) -> str:
-    """CoOp's trainer that scores these tensors as ours does. Their names do not tell: FedOTP has a `ctx` too."""
+    """The trainer in CoOp's repository, CoOp or CoCoOp, that gives the same logits from these tensors.
+
+    Our trainer must declare it, because tensor names are not enough: FedOTP also has a `ctx`, but scores differently.
+    """
     kinds = [TRAINER_REGISTRY.get(name) for name in TRAINER_REGISTRY.registered_names()]
     declared = [kind.coop_equivalent for kind in kinds if kind.config_node() == node]
     if not declared:
@@ -81,7 +84,7 @@ def _stock_trainer(method: str, node: str, tensors: Tensors) -> str:
 
 
 def _stock_keys(stock: str, tensors: Tensors, values: Values, node: str) -> str:
-    """The config keys that CoOp needs in order to load the checkpoint, which does not record them."""
+    """The KEY VALUE pairs that CoOp needs to load the checkpoint, since the file does not record them."""
     keys: Values = {"N_CTX": tensors["ctx"].shape[-2], "CTX_INIT": "''"}
     if stock == "CoOp":
         keys |= {"CSC": tensors["ctx"].ndim == 3, "CLASS_TOKEN_POSITION": values[f"{node}.CLASS_TOKEN_POSITION"]}

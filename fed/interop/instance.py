@@ -1,4 +1,4 @@
-"""One unmodified Dassl trainer, built on one client's images, and the handles by which it is federated."""
+"""Builds an unmodified Dassl trainer on one client's images, and lets the round loop load, train and score it."""
 
 import random
 from collections import defaultdict
@@ -25,11 +25,11 @@ from fed.utils.errors import UserError
 from fed.utils.files import cache_root, write_bytes
 from fed.utils.tensor_files import Tensors
 
-_NUMBER = "#"  # marks an optimiser's slot that is no tensor
+_NUMBER = "#"  # a suffix for optimiser state that is a plain number, so that it is restored as one
 
 
 class SharedWeights:
-    """Keeps one copy of tensors that are equal, so that all clients together hold one CLIP."""
+    """Keeps one copy of equal tensors, so that all clients share one CLIP in memory."""
 
     def __init__(self) -> None:
         self._kept: dict[str, list[Tensor]] = defaultdict(list)
@@ -43,20 +43,20 @@ class SharedWeights:
 
 
 class Instance:
-    """The Dassl trainer that `cfg` names, built on these examples. Its frozen weights go into `pool`."""
+    """The Dassl trainer that `cfg` names, built on these examples. It shares its frozen weights through `pool`."""
 
     def __init__(
         self, cfg: CfgNode, classnames: Sequence[str], examples: Sequence[Example], pool: SharedWeights
     ) -> None:
         self.name: str = cfg.TRAINER.NAME
         dataset = _dataset(classnames, examples)
-        # Under the dataset's own name, by which trainers look up its template.
+        # Register the client's images under the real dataset's name, since trainers look up the template by name.
         with patch.dict(DATASET_REGISTRY._obj_map, {cfg.DATASET.NAME: lambda _: dataset}):  # noqa: SLF001
             set_random_seed(cfg.SEED)
             self._trainer = trainer = TRAINER_REGISTRY.get(self.name)(cfg)
-        self.random_state = torch.get_rng_state()  # as it is when Dassl's own training starts
+        self.random_state = torch.get_rng_state()  # the state in which Dassl's own training would start
         self.preprocess: Callable[[Image.Image], Tensor] = trainer.test_loader.dataset.transform
-        trainer.update_lr = lambda names=None: None  # our round loop sets the rate
+        trainer.update_lr = lambda names=None: None  # our round loop sets the learning rate
 
         registered = trainer._optims  # noqa: SLF001
         self._optimisers = {name: optimiser for name, optimiser in registered.items() if optimiser is not None}
@@ -64,7 +64,7 @@ class Instance:
         self._multipliers = [group["lr"] / cfg.OPTIM.LR if cfg.OPTIM.LR else 1.0 for group in groups]
         stepped = {id(parameter) for group in groups for parameter in group["params"] if parameter.requires_grad}
         attributes = {name: value for name, value in vars(trainer).items() if isinstance(value, nn.Module)}
-        # One module for all, so that each tensor is named once: after a registered model, if it is in one.
+        # One parent module gives each tensor a single name. Registered models come first, so their names are used.
         self._modules = nn.Module()
         models = trainer._models | {f"self_{name}": module for name, module in attributes.items()}  # noqa: SLF001
         self._modules._modules.update(models)  # noqa: SLF001
@@ -87,12 +87,19 @@ class Instance:
             buffer.copy_(value)
 
     def changed_buffers(self) -> Tensors:
-        """The buffers that training has changed. The others, such as token embeddings, would swell a checkpoint."""
+        """The buffers that training has changed. Saving the rest, such as token embeddings, would bloat checkpoints."""
         first, buffers = self._first_buffers, self._modules.named_buffers()
         return {name: one.clone() for name, one in buffers if name not in first or not torch.equal(one, first[name])}
 
     def train(self, epochs: range, lr: float, prox_mu: float, anchor: Tensors) -> float:
-        """The mean loss that the trainer reported, or 0 if it names none `loss`."""
+        """Run the trainer's own epochs, and return the mean of the `loss` that it reports (0 if it reports none).
+
+        Args:
+            epochs: the epoch numbers that the trainer sees.
+            lr: the base learning rate. Each parameter group keeps its ratio to it.
+            prox_mu: the weight of FedProx's proximal term.
+            anchor: the tensors that the proximal term pulls towards, by parameter name.
+        """
         trainer, step, losses = self._trainer, self._trainer.forward_backward, []
 
         def step_and_record(*batches: Any) -> Any:
@@ -154,29 +161,29 @@ class Instance:
 
 
 def seed_python_and_numpy(rng: np.random.Generator) -> None:
-    """Some of Dassl's samplers and transforms draw from these."""
+    """Seed Python's and NumPy's global generators, which some of Dassl's samplers and transforms use."""
     seed = int(rng.integers(2**32))
     random.seed(seed)
     np.random.seed(seed)
 
 
 def stand_ins(classes: int) -> list[Example]:
-    """A grey image for each class, for an instance that only scores and must not see its test images."""
+    """One grey image for each class, to build an instance that only scores without showing it the test images."""
     grey = np.full((32, 32, 3), 128, np.uint8)
     return [Example(Picture("grey", grey), label) for label in range(classes)]
 
 
 def _dataset(classnames: Sequence[str], examples: Sequence[Example]) -> DatasetBase:
     items = [Datum(_file_of(one.picture), one.label, one.domain, classnames[one.label]) for one in examples]
-    dataset = DatasetBase(train_x=items, test=items)  # Dassl needs some test list, and we never run its test
-    # Dassl would take these from the training images, among which a client lacks most classes.
+    dataset = DatasetBase(train_x=items, test=items)  # Dassl requires a test list, which we never use
+    # Dassl would infer the classes from the training images, but a client may have images of only a few.
     dataset._num_classes, dataset._classnames = len(classnames), list(classnames)  # noqa: SLF001
     dataset._lab2cname = dict(enumerate(classnames))  # noqa: SLF001
     return dataset
 
 
 def _file_of(picture: Picture) -> str:
-    """Dassl reads only files, and CIFAR comes as arrays."""
+    """The image's path. Dassl reads only files, so an array (as in CIFAR) is first saved to the cache as a PNG."""
     if isinstance(picture.source, str):
         return picture.source
     if not (file := cache_root() / "images" / f"{picture.identity}.png").is_file():

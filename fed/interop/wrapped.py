@@ -1,4 +1,4 @@
-"""`--trainer Federated`: a user's own Dassl trainer in our round loop. It replaces the client's training, no more."""
+"""`--trainer Federated`: runs a user's Dassl trainer in our round loop, for each client's local steps and logits."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -29,7 +29,7 @@ class Federated(Trainer):
     defaults = {}
 
     def mirror(self, instance: Instance) -> None:
-        """Take fp32 copies of the instance's trained parameters as its own, for the server to average."""
+        """Register fp32 copies of the instance's trainable parameters on this trainer, for the server to average."""
         self.wrapped = nn.Module()
         for name, parameter in instance.parameters.items():
             *path, leaf = name.split(".")
@@ -41,7 +41,7 @@ class Federated(Trainer):
             module.register_parameter(leaf, nn.Parameter(parameter.detach().float().clone()))
         self.changed_buffers: Tensors = {}
         self.scorers: dict[Classes, Instance] = {}  # for the test sets that belong to no client
-        self.acting: Instance | None = None  # that of the client whose turn it is
+        self.acting: Instance | None = None  # the instance of the client that is being scored
         self.is_plain_context = False
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
@@ -68,7 +68,7 @@ class Federated(Trainer):
 
 
 class WrappedPool(TrainerPool):
-    """Its personal tensors include whichever buffers training has changed."""
+    """A pool that also treats the buffers that training has changed as personal tensors, which stay with a client."""
 
     trainer: Federated
 
@@ -85,7 +85,7 @@ class WrappedPool(TrainerPool):
 
 
 class WrappedClient(ScoringClient):
-    """A client whose own instance of the Dassl trainer takes its steps and scores its images."""
+    """A client that trains and scores with its own instance of the Dassl trainer."""
 
     def __init__(self, trainer: Federated, instance: Instance, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -125,7 +125,8 @@ class WrappedClient(ScoringClient):
             redirect_stdout(log),
         ):
             seed_python_and_numpy(generator(setup.seed, "training", self.name, occasion))
-            if int(self.name) == 0:  # it draws random numbers as Dassl would, so that one client equals Dassl's run
+            # Client 0 draws the same random numbers as Dassl would, so a one-client run equals Dassl's own.
+            if int(self.name) == 0:
                 torch.set_rng_state(optimiser_state.get(_RANDOM, instance.random_state))
             try:
                 loss = instance.train(range(self._epochs_done, self._epochs_done + epochs), lr, setup.prox_mu, anchor)

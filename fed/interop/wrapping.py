@@ -1,4 +1,4 @@
-"""Sets up `--trainer Federated`: an instance of the user's Dassl trainer for each client, and the checks on them."""
+"""Sets up `--trainer Federated`: builds and checks an instance of the user's Dassl trainer for each client."""
 
 import io
 from collections.abc import Mapping, Sequence
@@ -29,17 +29,17 @@ from fed.utils.progress import progress
 from fed.utils.seeding import seeded_torch
 
 _REPLACED_HOOKS = ("train", "before_train", "after_epoch", "after_train", "test")
-_ROUNDING = 2e-3  # of a cosine, in half precision
+_ROUNDING = 2e-3  # how far fp16 rounding may move a cosine similarity
 _RESUME_NOTE = "resumed after round {}, so any state of its that is no tensor began anew."
 
 
 @dataclass(frozen=True)
 class Host:
-    """What the checkout's train.py would have given its trainer."""
+    """The config and datasets from the host, which is the train.py of the user's CoOp checkout."""
 
     cfg: CfgNode
-    settings: Values  # those of its keys that only that trainer reads
-    datasets: Mapping[str, tuple[str, Any]]  # by title: the registered name, and the dataset
+    settings: Values  # the values in `cfg` that the wrapped trainer reads and fedprompt does not
+    datasets: Mapping[str, tuple[str, Any]]  # each dataset's registered name and object, by its title
 
 
 def wrapped_clients(
@@ -70,11 +70,11 @@ def wrapped_clients(
 
 
 def _build_instances(host: Host, cfg: CfgNode, trainer: Federated, federation: Federation) -> dict[str, Instance]:
-    """An instance for each client. The trainer gets their parameters, and an instance for each held-out test set."""
+    """Build an instance for each client. `trainer` gets copies of their parameters, and a scorer per held-out set."""
     weights, instances = SharedWeights(), dict[str, Instance]()
 
     def build(title: str, classes: Classes, examples: Sequence[Example]) -> Instance:
-        with redirect_stdout(io.StringIO()) if instances else nullcontext():  # they all print the same
+        with redirect_stdout(io.StringIO()) if instances else nullcontext():  # show only the first one's output
             return Instance(_instance_config(host, cfg, title), classes.names, examples, weights)
 
     for name, data in progress(f"Building {cfg.FED.TRAINER}", "client", federation.clients.items(), delay=2):
@@ -99,7 +99,7 @@ def _instance_config(host: Host, cfg: CfgNode, title: str) -> CfgNode:
         "DATASET.NAME": host.datasets[title][0],
         "SEED": cfg.SEED,
         "OPTIM.MAX_EPOCH": cfg.FED.ROUNDS * cfg.FED.LOCAL_EPOCHS,
-        # We set the rates and load the weights: on current torch, Dassl's warm-up and its loader both fail.
+        # Dassl's warm-up and checkpoint loader fail on current torch, so we set learning rates and load weights.
         "OPTIM.WARMUP_EPOCH": -1,
         "OPTIM.LR_SCHEDULER": "single_step",
         "MODEL.INIT_WEIGHTS": "",
@@ -109,7 +109,10 @@ def _instance_config(host: Host, cfg: CfgNode, title: str) -> CfgNode:
 
 @torch.no_grad()
 def _is_plain_context(method: Method, trainer: Federated, data: ClientData, features: ImageFeatures) -> bool:
-    """Whether adapters can follow the trainer: its one tensor, used as a plain context, must give its own logits."""
+    """Whether the trainer is only a CoOp-style context, which test-time adapters need.
+
+    It must have one tensor, and using that tensor as a context before the class names must give the trainer's logits.
+    """
     clip, pool, is_plain = trainer.clip, method.pool, False
     batch = features.batch([example.picture for example in data.train[:4]])
     with seeded_torch("probe"):
@@ -122,7 +125,7 @@ def _is_plain_context(method: Method, trainer: Federated, data: ClientData, feat
 
 
 def _in_listed_order(host: Host, data: ClientData) -> list[Example]:
-    """The training images in the dataset's own order, which is what Dassl's samplers shuffle."""
+    """The client's training images in the dataset's order, so that Dassl's samplers shuffle them as in its own run."""
     places = {item.impath: place for place, item in enumerate(host.datasets[data.dataset][1].train_x)}
     return sorted(data.train, key=lambda one: places.get(_path(one), len(places)))
 

@@ -20,6 +20,7 @@ _EARLIER_OUTPUT = re.compile(rb'(\xef\xbb\xbf)?path[ ,]+label[ ,]+probability|\{
 
 
 def write_predictions(predictions: Predictions, output: Output) -> None:
+    """Write the predictions as text, CSV or JSON. If they go to a file, the adapter's readings are also printed."""
     text = {"text": _as_text, "csv": _as_csv, "json": _as_json}[output.style](predictions)
     output.write(text, *_readings(predictions))
 

@@ -17,6 +17,14 @@ from fed.utils.errors import UserError
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A stored model whose backbone and trainer have been rebuilt, so that it can score images.
+
+    Args:
+        cfg: the defaults, overridden by the model's stored values and then by the caller's changes.
+        portable: the model's description and trained tensors.
+        pool: the rebuilt trainer, which computes logits from those tensors.
+    """
+
     cfg: CfgNode
     portable: PortableModel
     pool: TrainerPool

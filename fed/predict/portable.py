@@ -26,8 +26,27 @@ _STATES = "trained", "personalised", "calibrations"
 
 @dataclass(frozen=True)
 class PortableModel:
-    trainer: str  # its registered name
-    method: str  # its row in the run's table
+    """A trained model's tensors and the settings needed to rebuild it. CLIP's weights are not included.
+
+    Args:
+        trainer: the trainer's registered name.
+        method: the name of its row in the run's table.
+        mode: "federated", "local" or "centralised".
+        values: the run's config values that prediction needs, by dotted key.
+        trained_classes: all class names of the run, with which the trainer is rebuilt.
+        classes: the class names to predict, unless the user gives others.
+        template: the dataset's prompt template, such as "a photo of a {}.".
+        backbone: the name or path of the backbone.
+        backbone_identity: the backbone's hash, which a backbone loaded later must match.
+        client: the client whose model this is; empty for the global model.
+        preprocessing: the backbone's image preprocessing.
+        trained: all the trainer's tensors after the last round.
+        personalised: the same tensors after the client's fine-tuning; empty if there was none.
+        calibrations: what adapters computed from the client's training images.
+    """
+
+    trainer: str
+    method: str
     mode: str
     values: Values
     trained_classes: list[str]
@@ -37,9 +56,9 @@ class PortableModel:
     backbone_identity: str
     client: str = ""
     preprocessing: dict[str, Any] = field(default_factory=dict)
-    trained: Tensors = field(default_factory=dict)  # the whole model after the last round
-    personalised: Tensors = field(default_factory=dict)  # and after fine-tuning, if there was any
-    calibrations: Tensors = field(default_factory=dict)  # what adapters kept of the client's training images
+    trained: Tensors = field(default_factory=dict)
+    personalised: Tensors = field(default_factory=dict)
+    calibrations: Tensors = field(default_factory=dict)
 
     @classmethod
     def outline(cls, run: StoredRun, method: str, client: str) -> "PortableModel":

@@ -1,4 +1,4 @@
-"""HOST:PORT, read and written."""
+"""Parses and formats HOST:PORT addresses."""
 
 import re
 from contextlib import suppress
@@ -12,11 +12,12 @@ THIS_MACHINE = LOOPBACK, "localhost"
 
 
 def address(host: str, port: int) -> str:
+    """HOST:PORT, with brackets around an IPv6 host."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def server_address(given: str) -> str:
-    """HOST:PORT from what the user gave as --server, which may lack the port."""
+    """Check the value of --server and return it as HOST:PORT, with the default port if it has none."""
     with suppress(ValueError):
         parts = urlsplit(f"//{given}")
         if parts.hostname and re.fullmatch(r"[\w.:\[\]%-]*[\w.\]]", given) and parts.port != 0:

@@ -1,4 +1,4 @@
-"""The back end of a server: its clients are other machines, and it holds no image."""
+"""The server's back end. Its clients are on other machines, and it holds no images."""
 
 import logging
 import secrets
@@ -45,11 +45,11 @@ log = logging.getLogger(__name__)
 _SCORES = "scores"  # a folder, with a file for each site that has finished
 
 Connect = Callable[[Path, Sequence[str]], AbstractContextManager[Sites]]  # given the run folder and the sites' names
-Counts = dict[str, dict[str, int]]  # one site's correct answers and images, by row
+Counts = dict[str, dict[str, int]]  # one site's numbers of correct and of scored images, by table row
 
 
 class RemoteBackend:
-    """A `Backend`. The sites and the classes are settled before round one, and a resumed run keeps them.
+    """A `Backend` whose clients are sites. Sites and classes are fixed before round one, and a resumed run keeps them.
 
     Args:
         sites: the names of the sites that may join.
@@ -70,7 +70,7 @@ class RemoteBackend:
         self.data_hashes = hashes_of(Federation({}))
         self._record: dict[str, Any] = {}
         self._transports: dict[Method, OnFlower] = {}
-        # Stand-in classes, so that a mistake in the settings is met before any site is waited for.
+        # Build the trainers on placeholder classes now, so that bad settings fail before we wait for the sites.
         self._set_classes(self._allowed_classes or ["one", "another"])
 
     def resume(self, folder: Path) -> None:
@@ -89,7 +89,7 @@ class RemoteBackend:
 
     @contextmanager
     def joined(self, folder: Path) -> Iterator[dict[str, Any]]:
-        """A new run has no record until every site is ready, so a failed start asks them all again."""
+        """Connect to the sites. A new run is recorded only once all are ready, so a failed start begins afresh."""
         if has_all_results(folder):
             yield self._record
             return
@@ -110,7 +110,7 @@ class RemoteBackend:
             yield record
 
     def encode(self, stopwatch: Stopwatch) -> None:
-        """The sites have done that as they joined."""
+        """Does nothing, since each site encodes its own images when it joins."""
 
     def training(self, method: Method, folder: Path) -> tuple[Transport, Watch]:
         self._transports[method] = sites = OnFlower(self._roster, method.name, method.pool.initial_shared)
@@ -196,10 +196,10 @@ class RemoteBackend:
         self._roster.ask("prepare", messages, check_plain, needed, "the start", is_long=True)
 
     def _collect_counts(self, folder: Path, rounds: dict[str, list[Round]]) -> dict[str, Counts]:
-        """Each site that has not yet done so fine-tunes and scores by itself, in one exchange."""
+        """Every site's scores. Sites that have sent none yet are asked, in one message, to fine-tune and score."""
         files = {client: folder / _SCORES / f"{client}.json" for client in self._roster.records}
 
-        def keep(client: str, reply: Message) -> None:  # at once, since a site exits when it has replied
+        def keep(client: str, reply: Message) -> None:  # save now: a site exits after replying
             write_json(files[client], {"rows": reply.values})
 
         if messages := {client: self._outcome(client, rounds) for client, file in files.items() if not file.exists()}:
@@ -210,19 +210,19 @@ class RemoteBackend:
         return {client: read_json(file)["rows"] for client, file in files.items() if file.exists()}
 
     def _outcome(self, client: str, rounds: dict[str, list[Round]]) -> Message:
-        """What a site needs of every method's training to finish its own run folder."""
+        """The message with each method's final model and history, from which a site completes its own run folder."""
         tensors: Tensors = {}
         methods = {}
         for method, transport in self._transports.items():
             tensors |= {f"{method.name}/{name}": tensor for name, tensor in method.server.deploy(client).items()}
-            # The validation accuracy is left out, since it tells of the other sites.
+            # Leave out the validation accuracy, which would reveal something about the other sites.
             history = [{key: one[key] for key in one if key != "val_accuracy"} for one in rounds[method.name]]
             methods[method.name] = {"history": history, "state": transport.accepted[client]}
         return Message(tensors, {"methods": methods})
 
 
 def _agreed_classes(held: Mapping[str, list[str]], allowed: list[str]) -> list[str]:
-    """The run's classes, from those that each site holds."""
+    """The run's classes: `allowed` if given, or else all that the sites hold. `held` lists each site's classes."""
     names = allowed or name_classes(Counter(name for of_site in held.values() for name in of_site), {})[1]
     check_classes(len(names), "the list of classes")
     known = {spelling_key(name): name for name in names}

@@ -23,13 +23,13 @@ _VALID = timedelta(days=3650)
 
 @dataclass(frozen=True)
 class ServerKeys:
-    """The folder that `fedprompt keys` fills."""
+    """The folder that `fedprompt keys` writes: the server's certificate and private key, and the sites' keys."""
 
     folder: Path
 
     @property
     def certificate(self) -> Path:
-        """It is self-signed and no authority, so no key exists that could sign another certificate."""
+        """The server's certificate. It is self-signed and not a CA, so no key can sign another that sites trust."""
         return self.folder / "server.crt"
 
     @property
@@ -45,7 +45,7 @@ class ServerKeys:
             raise UserError(f"{self.folder} holds no keys of a server; make them with `fedprompt keys`") from error
 
     def sites(self) -> dict[str, Path]:
-        """The public keys of those who may join."""
+        """The public key file of each site that may join, by site name."""
         return {composed(file.stem): file for file in sorted(self.folder.glob("allowed/[!.]*.pub"))}
 
     def file_for(self, site: str) -> Path:
@@ -63,7 +63,7 @@ class ServerKeys:
     def _make_certificate(self, hosts: Sequence[str]) -> None:
         if not hosts:
             raise UserError("the certificate must name the server; pass --host with its name or address")
-        subjects = list(dict.fromkeys(map(_subject, [*hosts, LOOPBACK])))  # Flower's own parts meet on loopback
+        subjects = list(dict.fromkeys(map(_subject, [*hosts, LOOPBACK])))  # Flower's processes use loopback
         key, now = ec.generate_private_key(ec.SECP384R1()), datetime.now(UTC)
         name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "fedprompt server")])
         certificate = (
@@ -88,7 +88,7 @@ class ServerKeys:
 
 @dataclass(frozen=True)
 class SiteKey:
-    """All that a site needs to join, in one file. In insecure mode there is only the name."""
+    """The contents of a site's key file: all that it needs to join. With --insecure, only the name is set."""
 
     site: str
     certificate: str = ""
@@ -103,7 +103,10 @@ class SiteKey:
 
 
 def site_names(given: Sequence[str]) -> list[str]:
-    """The names, sorted as a simulation numbers its sites. Each must be valid as a file name on any system."""
+    """Check and sort the names, so that sites get the same client numbers as in a simulation.
+
+    Each name must be a valid file name on any system.
+    """
     names: dict[str, str] = {}
     for name in map(composed, given):
         if not name.isprintable() or not re.fullmatch(r'[^\s.-][^/\\:*?"<>|,]{0,59}(?<![\s.])', name):

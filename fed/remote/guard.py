@@ -1,7 +1,8 @@
-"""Runs a command, and ends it with all that it started once standard input closes.
+"""Runs a command, and ends it and all its descendants when standard input closes.
 
-Standard input closes however the parent ends, even by SIGKILL. A parent that is still alive writes a byte first. If no
-byte came, the parent is dead, so this removes Flower's home, which holds a key. It runs as a script, without fed.
+Standard input closes however the parent process ends, even by SIGKILL. A parent that stops the command on purpose
+writes one byte first. If no byte came, the parent has died, so this script deletes Flower's home folder, which may hold
+a private key. The script does not import fed.
 """
 
 import os
@@ -17,11 +18,12 @@ _GRACE_SECONDS = 5
 
 
 def main(command: list[str]) -> int:
+    """Run the command until it exits or standard input closes, then end its descendants. Returns its exit status."""
     child, started = psutil.Popen(command, stdin=subprocess.DEVNULL), set[psutil.Process]()
     is_wanted = True
     while is_wanted and child.poll() is None:
         is_wanted = not select.select([sys.stdin], [], [], 0.5)[0]
-        # Noted as they come, since they cannot be found once their parent is gone.
+        # Record the descendants on every pass, since a process cannot be traced to us once its parent has exited.
         started = {one for one in started if one.is_running()} | set(psutil.Process().children(recursive=True))
     for stop in (psutil.Process.terminate, psutil.Process.kill):
         for process in started:

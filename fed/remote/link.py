@@ -22,7 +22,7 @@ from fed.remote.processes import Flower, free_port
 from fed.remote.proxy import proxy
 from fed.utils.errors import UserError
 
-CONNECTION = "fedprompt"  # always named, since Flower's default one starts a SuperLink that outlives us
+CONNECTION = "fedprompt"  # Flower's default connection would start a SuperLink that outlives this process
 
 _START_SECONDS = 180
 _APP_PROJECT = {
@@ -43,10 +43,10 @@ _APP_PROJECT = {
 
 @dataclass(frozen=True)
 class News:
-    """What the relay app has to tell after one exchange."""
+    """The relay app's answer to one exchange: the messages it sent, the replies that arrived, and the nodes online."""
 
-    sent: dict[str, int]  # the node of each new message's id
-    replies: dict[str, bytes]  # by the id of the message answered; nothing for an error
+    sent: dict[str, int]  # the node that each new message went to, by message id
+    replies: dict[str, bytes]  # by the id of the message answered; empty bytes if Flower reported an error
     online: set[int]
 
 
@@ -57,11 +57,11 @@ class Link:
     flower: Flower
     process: "Popen[bytes]"
     relay: Connection
-    registered: dict[int, str]  # the site of each node whose key is known
+    registered: dict[int, str]  # the site's name for each node id that was registered with a key
     has_keys: bool
 
     def exchange(self, outgoing: Mapping[int, bytes], seconds: float) -> News:
-        """Send these messages, by node, and fetch the news. A message not collected within `seconds` is withdrawn."""
+        """Send each node its message, and fetch the replies so far. A message expires after `seconds`."""
         try:
             for part in (json.dumps({"nodes": list(outgoing), "seconds": seconds}).encode(), *outgoing.values()):
                 self.relay.send_bytes(part)
@@ -80,6 +80,13 @@ class Link:
 def open_link(
     flower: Flower, port: socket.socket, keys: ServerKeys | None, public_keys: Mapping[str, Path]
 ) -> Iterator[Link]:
+    """Start a SuperLink and the relay app, and connect to the app. Both end with the block.
+
+    Args:
+        port: the listening socket that sites connect to.
+        keys: the server's certificate and key; None turns off TLS and authentication.
+        public_keys: the public key file of each site that may join, by site name.
+    """
     with superlink(flower, port, keys, public_keys) as (process, registered):
         submit(flower, Path(__file__).with_name("relay.py"))
         with _once_up(flower, process, lambda: Client(str(flower.socket))) as relay:
@@ -90,9 +97,9 @@ def open_link(
 def superlink(
     flower: Flower, port: socket.socket, keys: ServerKeys | None, public_keys: Mapping[str, Path]
 ) -> Iterator[tuple["Popen[bytes]", dict[int, str]]]:
-    """Run a SuperLink behind our proxy, and give its process and the site of each registered node.
+    """Run a SuperLink behind our proxy. Yields its process, and the site's name for each registered node id.
 
-    It has no database, so no upload is stored, and a key that was taken out of the folder is forgotten.
+    It keeps no database, so it stores no upload, and a key removed from the folder is not accepted after a restart.
     """
     own_port = free_port()
     flags, trust = ["--insecure"], dict[str, object](insecure=True)
@@ -119,6 +126,7 @@ def superlink(
 
 
 def submit(flower: Flower, source: Path) -> None:
+    """Package the Python file `source` as a Flower app, and start a run of it on the SuperLink."""
     app = flower.home / "relay"
     app.mkdir()
     shutil.copy(source, app / "relay.py")
@@ -127,7 +135,7 @@ def submit(flower: Flower, source: Path) -> None:
 
 
 def _control(flower: Flower, failure: str, *words: object) -> dict[str, Any]:
-    """Run a `flwr` command, and return its JSON answer. Its exit status is no guide, since it is 0 on failure too."""
+    """Run a `flwr` command and return its JSON answer. Success is read from the JSON, as failures also exit with 0."""
     output = flower.output("flwr", *words, CONNECTION, "--format", "json")
     with suppress(ValueError):
         if (answer := json.loads(output)).get("success"):
@@ -138,7 +146,7 @@ def _control(flower: Flower, failure: str, *words: object) -> dict[str, Any]:
 
 
 def _once_up(flower: Flower, process: "Popen[bytes]", connect: Callable[[], Any]) -> Any:
-    """The result of `connect`, which is tried until it works, the process ends or the time is up."""
+    """Retry `connect` and return its result. Raises UserError if the process ends or the time runs out first."""
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception_type((ConnectionRefusedError, FileNotFoundError)),
         stop=lambda attempts: process.poll() is not None or (attempts.seconds_since_start or 0) > _START_SECONDS,

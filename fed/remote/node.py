@@ -1,4 +1,4 @@
-"""A site's side of Flower: a SuperNode that is kept running, and whose messages this process answers."""
+"""A site's side of Flower: keeps a SuperNode running, and answers the messages that it receives."""
 
 import logging
 import operator
@@ -22,15 +22,23 @@ from fed.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# A node that was killed counts as online for a minute, and until then its key is refused like an unknown one.
+# Flower counts a killed node as online for a minute and refuses its key meanwhile, so a site retries for longer.
 REFUSAL_SECONDS = 75.0
 _ACCEPTED_AFTER_SECONDS, _PAUSE_SECONDS, _LINGER_SECONDS = 45, 2, 20
 
 
 @dataclass(frozen=True)
 class Node:
+    """A site's connection to the server, through a Flower SuperNode that is restarted whenever it exits.
+
+    Args:
+        flower: runs the SuperNode.
+        server: the server's HOST:PORT.
+        key: the site's name and credentials. With no private key, the node connects without TLS.
+    """
+
     flower: Flower
-    server: str  # HOST:PORT
+    server: str
     key: SiteKey
 
     def serve(self, answer: Callable[[bytes], bytes], is_over: Callable[[], bool]) -> None:
@@ -86,7 +94,7 @@ class Node:
             yield calls
 
     def _await_server(self) -> bool:
-        """Wait until the server answers, and return whether that took any waiting."""
+        """Wait until the server is ready. Returns True if it was not ready at the first try."""
         reported: list[str] = []
 
         def is_up() -> bool:
@@ -101,7 +109,7 @@ class Node:
         return bool(reported)
 
     def _refuse_if_hopeless(self, trouble: str) -> None:
-        """Flower would retry a wrong certificate for ever, and in silence."""
+        """Raise UserError for a TLS error that waiting cannot fix. Flower would silently retry it for ever."""
         if "CERTIFICATE_VERIFY_FAILED" in trouble:
             raise UserError(
                 f"the certificate of {self.server} is not the one in this site's key, or does not name that host "
@@ -111,7 +119,7 @@ class Node:
             raise UserError(f"{self.server} does not speak TLS; check --server, and whether it runs --insecure")
 
     def _linger(self) -> None:
-        """Give the node time to send the last reply: until the server has gone, or for a while."""
+        """Give the SuperNode time to send the last reply: wait until the server stops, or `_LINGER_SECONDS` pass."""
         tenacity.Retrying(
             retry=tenacity.retry_if_result(operator.not_),
             wait=tenacity.wait_fixed(0.5),
@@ -132,7 +140,7 @@ class Node:
 
 
 def _answer_one(calls: "SimpleQueue[Connection]", answer: Callable[[bytes], bytes]) -> bool:
-    """Answer one call from the relay app, if there is one. If the caller has gone, the server will ask again."""
+    """Answer one call from the relay app, and return whether there was one. The server asks again for a lost reply."""
     try:
         caller = calls.get(timeout=0.2)
         question = caller.recv_bytes()

@@ -18,12 +18,19 @@ FLOWER_LOG = "flower.log"
 
 @dataclass(frozen=True)
 class Flower:
-    home: Path  # only this user can enter it
+    """Runs Flower's command-line programs, isolated from the user's own Flower settings.
+
+    Args:
+        home: their FLWR_HOME, a folder that only this user can enter, since it may hold a private key.
+        log: the file to which the long-running programs append their output.
+    """
+
+    home: Path
     log: Path
 
     @property
     def socket(self) -> Path:
-        """Where this process and the Flower app meet."""
+        """The Unix socket over which this process talks to the relay app."""
         return self.home / "socket"
 
     @contextmanager
@@ -31,7 +38,7 @@ class Flower:
         guard = [sys.executable, "-P", str(Path(__file__).with_name("guard.py")), *map(str, command)]
         with (
             self.log.open("ab") as log,
-            # In a session of its own, so that Ctrl-C reaches only us. Leaving this block closes the guard's input.
+            # A new process session keeps Ctrl-C from reaching Flower. The guard ends it when this block closes stdin.
             subprocess.Popen(
                 guard, stdin=subprocess.PIPE, stdout=log, stderr=log, env=self._environment(), start_new_session=True
             ) as process,
@@ -46,7 +53,7 @@ class Flower:
         return ran.stdout or ran.stderr
 
     def _environment(self) -> dict[str, str]:
-        # Flower's own variables can open further ports, and OpenTelemetry's name a host.
+        # Drop the user's FLWR_ variables, which can open more ports, and OTEL_ ones, which can send telemetry out.
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FLWR_", "OTEL_"))}
         direct = ",".join(filter(None, [*THIS_MACHINE, os.environ.get("no_proxy") or os.environ.get("NO_PROXY")]))
         return inherited | {
@@ -63,10 +70,12 @@ class Flower:
 
 @contextmanager
 def flower_for(folder: Path) -> Iterator[Flower]:
+    """A `Flower` that logs into the run's `folder`. Its temporary home folder is deleted when the block ends."""
     with TemporaryDirectory(prefix="fedprompt-") as home:
         yield Flower(Path(home), folder / FLOWER_LOG)
 
 
 def free_port() -> int:
+    """A loopback port that is free now. It is not reserved, so another process could still take it."""
     with socket.create_server((LOOPBACK, 0)) as probe:
         return probe.getsockname()[1]

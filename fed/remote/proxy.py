@@ -1,6 +1,7 @@
-"""The sites' port.
+"""A reverse proxy on the port that sites connect to.
 
-A SuperLink lets whoever reaches its port start runs and register keys, so it listens on loopback behind this.
+Anyone who can reach a SuperLink's port can start runs and register keys. So the SuperLink listens on loopback only, and
+this proxy forwards just the requests that a site needs.
 """
 
 import socket
@@ -36,10 +37,11 @@ _FLEET = (
 _WITHOUT_KEYS = "register-node", "unregister-node"
 _LARGEST_BODY = 16 << 20  # Flower sends arrays in chunks of 5 MiB
 _OF_ONE_HOP = {"host", "connection", "content-length", "content-encoding", "transfer-encoding", "date", "server"}
-_RETRY = 503  # which nodes wait out
+_RETRY = 503  # "Service Unavailable": a SuperNode that gets this status waits and tries again
 
 
 def listening(host: str, port: int) -> socket.socket:
+    """A listening socket for the sites, on IPv4 or IPv6 as `host` requires. Raises UserError if it cannot be bound."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -48,7 +50,7 @@ def listening(host: str, port: int) -> socket.socket:
 
 @contextmanager
 def proxy(port: socket.socket, link_port: int, keys: ServerKeys | None) -> Iterator[Event]:
-    """Nothing is passed on until the event is set."""
+    """Forward the sites' requests from `port` to the SuperLink. They get status 503 until the yielded event is set."""
     is_open = Event()
     link = httpx.AsyncClient(
         base_url=f"{'https' if keys else 'http'}://{LOOPBACK}:{link_port}",

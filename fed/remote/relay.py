@@ -1,6 +1,7 @@
 """The Flower app. It only passes bytes between Flower and the fedprompt process on the same machine.
 
-Flower starts a process for every message, so this file is sent by itself and imports neither torch nor fed.
+Flower starts a process for every message, so this file must load fast. It is the app's only source file, and imports
+neither torch nor fed.
 """
 
 import json
@@ -21,7 +22,7 @@ site = ClientApp()
 
 @server.main()
 def serve(grid: Grid, context: Context) -> None:
-    """Each request may hold messages to send, and is answered with the nodes online and the replies so far."""
+    """On the server, send the messages in each request from fedprompt, and return new replies and the nodes online."""
     arrived: SimpleQueue[tuple[str, bytes]] = SimpleQueue()
     with Listener(os.environ["FEDPROMPT_SOCKET"]) as listener, listener.accept() as local, suppress(EOFError):
         while True:
@@ -41,7 +42,10 @@ def serve(grid: Grid, context: Context) -> None:
 
 
 def _await_reply(grid: Grid, message: str, pause: float, arrived: SimpleQueue[tuple[str, bytes]]) -> None:
-    """Each by itself, since Flower waits three minutes for the rest of a reply whose sender died."""
+    """Wait for one message's reply, and put it in `arrived`.
+
+    Each message has its own thread, because Flower blocks for three minutes on a reply whose sender died partway.
+    """
     content = b""
     try:
         while not (replies := list(grid.pull_messages([message]))):
@@ -53,8 +57,10 @@ def _await_reply(grid: Grid, message: str, pause: float, arrived: SimpleQueue[tu
 
 @site.query()
 def answer(message: Message, context: Context) -> Message:
+    """At a site, pass the server's message to the fedprompt process and return its reply, or an empty one on error."""
     content = b""
-    with suppress(OSError, EOFError), Client(os.environ["FEDPROMPT_SOCKET"]) as local:  # an error's text would be sent
+    # Flower would send an exception's text to the server, and that text could name the site's files.
+    with suppress(OSError, EOFError), Client(os.environ["FEDPROMPT_SOCKET"]) as local:
         local.send_bytes(_content(message))
         content = local.recv_bytes()
     return Message(_wrapped(content) if content else RecordDict(), reply_to=message)
@@ -66,6 +72,6 @@ def _wrapped(content: bytes) -> RecordDict:
 
 
 def _content(message: Message) -> bytes:
-    """Nothing for an error, or for what is not ours."""
+    """The bytes that `_wrapped` put in the message. Empty if the message is an error or holds no such record."""
     record = message.content.array_records.get("fedprompt") if message.has_content() else None
     return record["message"].data if record and "message" in record else b""

@@ -1,4 +1,4 @@
-"""All that a site may send, and how the server checks it. Each check raises ValueError with the reason."""
+"""The server's checks on each kind of reply that a site may send. A failed check raises ValueError with the reason."""
 
 from collections.abc import Collection
 from typing import Any
@@ -8,7 +8,7 @@ from fed.utils.tensor_files import Tensors
 
 COUNTS = "correct", "total"
 
-# A site that cannot do as asked sends one of these words. Its own error may name its files.
+# A site that fails sends one of these words instead of its error message, which could name its files.
 REFUSALS = {
     "release": "its release of fedprompt cannot work with the server's",
     "settings": "it does not know the settings, as when it lacks an --import",
@@ -21,6 +21,7 @@ REFUSALS = {
 
 
 def check_plain(reply: Message, fields: Collection[str] = ()) -> None:
+    """Check that the reply is not a refusal, and that its values have exactly the keys in `fields`."""
     if "refused" in reply.values:
         raise ValueError(REFUSALS.get(str(reply.values["refused"]), REFUSALS["failed"]))
     if set(reply.values) != set(fields):
@@ -28,6 +29,7 @@ def check_plain(reply: Message, fields: Collection[str] = ()) -> None:
 
 
 def check_description(reply: Message) -> None:
+    """Check a joining site's reply: it must give at least one class name and a positive number of training images."""
     check_plain(reply, ("classes", "examples"))
     classes, examples = reply.values["classes"], reply.values["examples"]
     is_list = isinstance(classes, list) and classes and all(isinstance(name, str) and name.strip() for name in classes)
@@ -36,6 +38,7 @@ def check_description(reply: Message) -> None:
 
 
 def check_upload(reply: Message, like: Tensors) -> None:
+    """Check that an upload is finite, and has the same tensor names, shapes and dtypes as `like`."""
     check_plain(reply)
     if reply.tensors.keys() != like.keys():
         raise ValueError("its upload has the wrong keys")
@@ -48,6 +51,7 @@ def check_upload(reply: Message, like: Tensors) -> None:
 
 
 def check_scores(reply: Message, rows: Collection[str]) -> None:
+    """Check that the reply has integer counts, with `correct` at most `total`, for exactly these table rows."""
     check_plain(reply, rows)
     for score in reply.values.values():
         is_counts = isinstance(score, dict) and set(score) == set(COUNTS) and all(map(_is_count, score.values()))
@@ -56,6 +60,7 @@ def check_scores(reply: Message, rows: Collection[str]) -> None:
 
 
 def counts_of(score: dict[str, Any]) -> dict[str, int]:
+    """The only part of a score that leaves a site: `correct` and `total`. Both are 0 for an empty score."""
     return {name: score.get(name, 0) for name in COUNTS}
 
 

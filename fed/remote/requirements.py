@@ -1,4 +1,4 @@
-"""The check to make before importing the rest of this package, which needs the flower extra."""
+"""Checks for the `flower` extra. Call it before importing the modules of this package that need the extra."""
 
 import os
 from importlib.util import find_spec
@@ -7,6 +7,7 @@ from fed.utils.errors import UserError
 
 
 def require_flower() -> None:
+    """Raise UserError on Windows, or if the packages of the `flower` extra are not installed."""
     if os.name != "posix":
         raise UserError("several machines need Linux or macOS; on Windows, use WSL")
     if not all(map(find_spec, ("flwr", "psutil", "tenacity", "tomli_w"))):

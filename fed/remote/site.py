@@ -1,4 +1,4 @@
-"""A site: it checks what the server asks against its own data and backbone, and answers."""
+"""A site: checks the server's requests against its own data and backbone, and answers them."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -27,13 +27,13 @@ log = logging.getLogger(__name__)
 
 
 class Site:
-    """A site from its start to its end. It keeps CLIP and the features loaded from one message to the next.
+    """Answers the server's messages at one site. CLIP and the image features stay loaded between messages.
 
     Args:
         own: the config values that this site sets for itself.
         folder: its run folder.
-        stack: holds open whatever must last as long as the site does.
-        afresh: whether to go on without personal state that has been lost.
+        stack: keeps the run folder open until the site exits.
+        afresh: whether to continue without the site's personal state if that has been lost.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Site:
         self._classes = sorted({item.classname for item in items})
         self._clip: tuple[object, Backbone] | None = None
         self._run: SiteRun | None = None
-        self.ending: UserError | None = None  # an error that the site cannot get over by itself
+        self.ending: UserError | None = None  # set when an error means that the site must exit
         self.is_finished = False
 
     def answer(self, message: Message) -> Message:
@@ -87,7 +87,7 @@ class Site:
         return run.validate(message) if asked["verb"] == "validate" else run.fit(message)
 
     def _agree(self, terms: Mapping[str, Any]) -> tuple[CfgNode, Backbone]:
-        """The config and the backbone, if this site can work with the server's."""
+        """The config and the backbone for the server's `terms`. Raises UserError if this site cannot match them."""
         with self._refusing("settings"):
             cfg = site_config(self._own, terms["settings"])
             trainer_names(cfg)
@@ -123,7 +123,7 @@ class Site:
 
     @contextmanager
     def _refusing(self, word: str) -> Iterator[None]:
-        """What the server is told if this block fails."""
+        """If this block fails, the server is sent `word`, a key of `REFUSALS`, as the reason."""
         self._refusal = word
         yield
         self._refusal = "failed"

@@ -1,4 +1,4 @@
-"""A site's share of one run: a simulation with one client, whose rounds the server drives."""
+"""A site's part of one run: a simulation with one client, whose rounds the server drives."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,16 +34,16 @@ log = logging.getLogger(__name__)
 
 
 class LostStateError(UserError):
-    """The site's folder lacks the state from which the server tells it to go on."""
+    """The site's folder lacks the saved state of the round that the server wants to continue from."""
 
 
 class SiteRun:
     """Answers the messages of one run.
 
     Args:
-        terms: what every message of the server says of the run, such as its classes and this site's client number.
+        terms: the facts about the run that the server repeats in every message, such as the classes and client number.
         folder: the site's own run folder.
-        afresh: whether to go on without personal state that has been lost.
+        afresh: whether to continue without the site's personal state if that has been lost.
     """
 
     def __init__(
@@ -54,11 +54,11 @@ class SiteRun:
         self._stopwatch = Stopwatch()
         self._run = Run(backend, {}, messages=messages, stopwatch=self._stopwatch, folder=folder)
         self._methods = {method.name: method for method in backend.methods}
-        self._live: dict[str, tuple[int, Transport]] = {}  # by method: the client, and the round of its state
+        self._live: dict[str, tuple[int, Transport]] = {}  # by method: the last round trained, and the client
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Start or check the site's folder, and encode its images."""
+        """Create the site's run folder or check the existing one, and encode the site's images."""
         if len(self._backend.federation.clients[self._client].train) != self.terms["examples"]:
             raise UserError(f"this site joined with {self.terms['examples']} training images; give it those again")
         self._clear_abandoned_run()
@@ -67,7 +67,7 @@ class SiteRun:
             yield
 
     def fit(self, message: Message) -> Message:
-        """Train for one round, and store the state before replying. The loss stays here."""
+        """Train for one round, and save the state before replying. The loss is logged here and not uploaded."""
         method, orders = self._methods[message.values["method"]], message.values["orders"]
         _, client = self._client_at(method, message.values["state"])
         upload = self._call(client, "fit", Message(message.tensors, orders))
@@ -96,7 +96,10 @@ class SiteRun:
         return client.call(verb, {self._client: message})[self._client]
 
     def _client_at(self, method: Method, asked: int) -> tuple[int, Transport]:
-        """The client as it was after round `asked`. It leaves `_live`, so that it is not reused if it fails."""
+        """The round that was restored, normally `asked`, and the client in its state after that round.
+
+        The client is removed from `_live` until the caller puts it back, so one that fails midway is never reused.
+        """
         state = self._stored_state(method.name, asked)
         if (live := self._live.pop(method.name, None)) and live[0] == state:
             return live
@@ -105,7 +108,7 @@ class SiteRun:
         return state, client
 
     def _stored_state(self, method: str, asked: int) -> int:
-        """The round whose state to go on from: the one `asked` for, or 0 if that is lost and may be."""
+        """The round to continue from: `asked`, or 0 if that round's state is lost and the user passed --afresh."""
         if not asked or state_file(client_folder(self._folder, method, self._client), asked).is_file():
             return asked
         if not self._afresh:
@@ -117,7 +120,7 @@ class SiteRun:
         return 0
 
     def _clear_abandoned_run(self) -> None:
-        """The folder may hold another run only if that never reached round one."""
+        """Delete the files of an earlier run that never reached round one. Refuse a folder with any other run."""
         folder, record = self._folder, stored_record(self._folder)
         if not record or record.get("run") == self.terms["run"]:
             return
@@ -128,7 +131,7 @@ class SiteRun:
 
 
 def site_federation(cfg: CfgNode, title: str, dataset: Any, site: str, terms: Mapping[str, Any]) -> Federation:
-    """The client that a simulation would make of this site, with the run's labels in place of its own."""
+    """A federation whose only client is this site, built as in a simulation and relabelled by the run's class list."""
     labels = {spelling_key(name): label for label, name in enumerate(terms["classes"])}
 
     def read(items: Sequence[Datum]) -> list[Example]:

@@ -1,4 +1,4 @@
-"""Asks many sites at once, with a deadline and a quorum."""
+"""Sends messages to many sites at once and collects their replies, with a deadline and a quorum."""
 
 import logging
 import math
@@ -15,16 +15,24 @@ from fed.utils.text import a_few
 log = logging.getLogger(__name__)
 
 POLL_SECONDS, _REMINDER_SECONDS, _LONGEST_LIFE = 0.2, 30, 12 * 3600
-_MOST_ERRORS = 3  # Flower's errors that are retried, for one site and one message
+_MOST_ERRORS = 3  # a site is dropped from an exchange once Flower has failed this often to get its reply
 
 Check = Callable[[Message], None]  # raises ValueError, with the reason, for a reply that cannot be used
-Keep = Callable[[str, Message], None]  # sees each usable reply as it arrives
+Keep = Callable[[str, Message], None]  # called with the site and each usable reply, as soon as it arrives
 
 
 @dataclass
 class Answers:
+    """The outcome of one exchange, by site name.
+
+    Args:
+        usable: the replies that passed the check.
+        dropped: for each site that refused or whose reply was unusable, the reason.
+        silent: the sites that had not replied when the waiting ended.
+    """
+
     usable: dict[str, Message] = field(default_factory=dict)
-    dropped: dict[str, str] = field(default_factory=dict)  # with the reason
+    dropped: dict[str, str] = field(default_factory=dict)
     silent: list[str] = field(default_factory=list)
 
     def reasons(self) -> dict[str, str]:
@@ -32,13 +40,16 @@ class Answers:
 
 
 class Sites:
-    """A site is known by its key. Without keys, a new node is asked for its name, and believed."""
+    """The server's connection to its sites, by name.
+
+    A site is identified by its key. With --insecure, the server asks each new node for its name and trusts the answer.
+    """
 
     def __init__(self, link: Link, names: Sequence[str]) -> None:
         self._link, self._names = link, names
         self._nodes = {site: node for node, site in link.registered.items()}
         self._online: set[int] = set()
-        self._greeted: dict[int, str] = {}  # with the id of the greeting
+        self._greeted: dict[int, str] = {}  # for each node that was asked for its name, the id of that message
 
     def ask(
         self,
@@ -51,10 +62,11 @@ class Sites:
     ) -> Answers:
         """Send each site its message, and wait up to `seconds` for the replies.
 
-        Once the `needed` number have answered, sites that are offline are waited for only until `grace` seconds.
+        Once `needed` sites have given usable replies, offline sites are waited for only until `grace` seconds after the
+        start. The wait also ends as soon as too few sites remain to reach `needed`.
         """
         started, answers, errors = time.monotonic(), Answers(), dict.fromkeys(messages, 0)
-        sent: dict[str, str] = {}  # the site of each message's id
+        sent: dict[str, str] = {}  # the site that each message went to, by message id
         working: dict[str, int] = {}  # the node to which each site's message went
         reminded = 0.0
         while waiting := [site for site in messages if site not in answers.usable and site not in answers.dropped]:
@@ -79,7 +91,7 @@ class Sites:
                         _take(answers, site, content, check)
                         if keep and site in answers.usable:
                             keep(site, answers.usable[site])
-            # One that went away is asked again if it comes back.
+            # Forget the messages to sites that went offline, so that they are asked again when they return.
             working = {site: node for site, node in working.items() if node in self._online & {self._nodes[site]}}
             time.sleep(POLL_SECONDS if waiting else 0)
         return answers
@@ -97,7 +109,7 @@ class Sites:
             if news.replies.get(message):
                 self._meet(node, news.replies[message])
             elif message in news.replies:
-                del self._greeted[node]  # to be asked again
+                del self._greeted[node]  # the request failed, so ask for its name again
         return news
 
     def _meet(self, node: int, content: bytes) -> None:

@@ -15,8 +15,8 @@ from fed.utils.text import a_few
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS = 90  # enough for a site that was killed to come back
-_DEADLINES_OF_A_LONG_STEP = 10  # such as encoding all images, or adapting to them
+GRACE_SECONDS = 90  # long enough for a killed site to restart and rejoin
+_DEADLINES_OF_A_LONG_STEP = 10  # encoding and final scoring may take this many times --deadline
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Patience:
     """How long the server waits for its sites, and for how many."""
 
     deadline: float  # seconds for a round
-    quorum: float  # the share of those asked that must answer
+    quorum: float  # the share of the asked sites that must answer
 
     def needed(self, asked: int) -> int:
         return max(1, math.ceil(round(self.quorum * asked, 9)))
@@ -32,10 +32,13 @@ class Patience:
 
 @dataclass(frozen=True)
 class Roster:
-    """The run's clients, each at its site. Every message holds the run's `terms`, so a restarted site can answer it."""
+    """Sends messages to the run's clients at their sites.
+
+    Every message repeats the run's `terms` (settings, backbone and classes), so that a restarted site can answer it.
+    """
 
     sites: Sites
-    records: Mapping[str, Mapping[str, Any]]  # as in the run's record
+    records: Mapping[str, Mapping[str, Any]]  # each client's site and number of images, as in run.json
     terms: Mapping[str, Any]
     patience: Patience
 
@@ -49,9 +52,9 @@ class Roster:
         is_long: bool = False,
         keep: Keep | None = None,
     ) -> dict[str, Message]:
-        """The replies by client. Unusable ones are left out, and if fewer than `needed` remain, the run ends.
+        """Send each client its message, and return the usable replies. Raises UserError for fewer than `needed`.
 
-        `step` names the exchange in messages. One that `is_long` may take ten times the deadline.
+        `step` names the exchange in warnings and errors. If `is_long`, it may take ten times the deadline.
         """
         clients, deadline = {self.records[client]["site"]: client for client in messages}, self.patience.deadline
         addressed = {site: self._addressed(verb, client, messages[client]) for site, client in clients.items()}
@@ -71,10 +74,10 @@ class Roster:
 
 
 class OnFlower:
-    """The `Transport` of one method. The loop must write a checkpoint after every round.
+    """The `Transport` to the sites for one method. The loop must write a checkpoint after every round.
 
-    A site saves its state whenever it trains, and every message says from which round's state to go on. So a round
-    that came too late is undone, and `save` and `restore` need no exchange.
+    A site saves its state whenever it trains, and every message names the round whose state it must continue from.
+    So a site discards a round whose upload came too late, and `save` and `restore` need no message to the sites.
     """
 
     def __init__(self, roster: Roster, method: str, shared: Tensors) -> None:
@@ -115,8 +118,9 @@ class OnFlower:
 
 
 def require(answers: Answers, needed: int, step: str) -> None:
+    """Raise UserError, with each site's reason, if the exchange called `step` got too few usable replies."""
     if len(answers.usable) < needed:
-        # Once the refusals leave too few, the others are not waited for, and are not at fault.
+        # If refusals alone made the quorum impossible, the wait ended early, so do not blame the silent sites.
         is_hopeless = len(answers.usable) + len(answers.silent) < needed
         causes = (f"{site}: {why}" for site, why in (answers.dropped if is_hopeless else answers.reasons()).items())
         raise UserError(

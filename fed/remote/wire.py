@@ -1,4 +1,4 @@
-"""A message as the bytes that Flower carries: one safetensors file, so that reading it runs no code."""
+"""Converts a message to and from the bytes that Flower carries. They are safetensors, so reading them runs no code."""
 
 import json
 
@@ -9,19 +9,20 @@ import torch
 from fed.federation.messages import Message
 from fed.utils.tensor_files import under
 
-PROTOCOL = 1  # raised when a server and a site of different releases could no longer understand each other
+PROTOCOL = 1  # increase it when a change to the messages makes older servers or sites incompatible
 
 _VALUES, _TENSORS = "values", "tensors/"
 
 
 def pack(message: Message) -> bytes:
+    """The message as one safetensors file. Its values are encoded as JSON and stored as one more tensor, of bytes."""
     tensors = {_TENSORS + name: tensor.detach().cpu().contiguous().clone() for name, tensor in message.tensors.items()}
     values = torch.frombuffer(bytearray(json.dumps(message.values).encode()), dtype=torch.uint8)
     return safetensors.torch.save(tensors | {_VALUES: values})
 
 
 def unpack(content: bytes) -> Message:
-    """Raises ValueError for anything else."""
+    """The inverse of `pack`. Raises ValueError if the bytes are not a packed message."""
     try:
         tensors = safetensors.torch.load(content)
         return Message(under(_TENSORS, tensors), {**json.loads(tensors[_VALUES].numpy().tobytes())})

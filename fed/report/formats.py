@@ -18,10 +18,12 @@ _LATEX = UnicodeToLatexEncoder(conversion_rules=[_BRACKETS, "defaults"], unknown
 
 
 def as_text(tables: Sequence[Table]) -> str:
+    """The tables for a terminal, each with its title above it and its notes below."""
     return "\n\n".join(_joined(one.title, laid_out(one, "simple"), "\n".join(one.notes)) for one in tables)
 
 
 def as_markdown(tables: Sequence[Table]) -> str:
+    """The tables as Markdown pipe tables, each with a level-3 heading above it and its notes below."""
     return "\n\n".join(
         _joined(f"### {_markdown(one.title)}", laid_out(one, "pipe", _markdown), " ".join(map(_markdown, one.notes)))
         for one in tables
@@ -29,6 +31,7 @@ def as_markdown(tables: Sequence[Table]) -> str:
 
 
 def as_latex(tables: Sequence[Table]) -> str:
+    """A LaTeX `table` environment for each table, with its title and notes as the caption."""
     return "\n\n".join(
         "\\begin{table}\n\\centering\n"
         f"\\caption{{{_latex(' '.join([f'{one.title}.', *one.notes]))}}}\n"
@@ -55,6 +58,13 @@ def as_csv(tables: Sequence[Table]) -> str:
 
 
 def laid_out(table: Table, style: str, escape: Callable[[str], str] = str) -> str:
+    """One table's headings and rows, without its title and notes.
+
+    Args:
+        table: a cell shows "mean ± deviation (published figure)", with "!" if it fails a check.
+        style: a table format of `tabulate`, such as "simple" or "pipe".
+        escape: applied to every cell and heading.
+    """
     headings = ["Method", *map(heading, table.columns), "Seeds"]
     rows = [
         [line.series.label, *(_cell(line.figures.get(column)) for column in table.columns), str(len(line.series.runs))]

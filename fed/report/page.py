@@ -36,6 +36,7 @@ _DRAWING: dict[Any, Any] = {
 
 
 def as_html(title: str, tables: Sequence[Table]) -> str:
+    """A whole HTML page with each table, its notes and its charts. The charts are embedded as SVG."""
     with matplotlib.rc_context(_DRAWING), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # from the font that only measures the text
         sections = "\n".join(map(_section, tables))

@@ -21,6 +21,10 @@ _LONGEST_NAME = 30
 
 
 def pictures(table: Table) -> Iterator[Picture]:
+    """Yield a caption and a chart for each kind of data that the table's runs have.
+
+    The kinds are accuracy, sweeps, the clients' label counts, the routes that an adapter chose, and training curves.
+    """
     for draw in (_accuracy, _sweeps, _histograms, _routes, _rounds):
         yield from draw(table)
 

@@ -11,9 +11,18 @@ from fed.settings.yaml_files import load_yaml, shipped
 
 @dataclass(frozen=True)
 class Published:
+    """A paper's accuracies for one row of a table, and whether the run can be compared with them.
+
+    Args:
+        source: where the figures were published.
+        figures: the accuracies in per cent, by column.
+        other_data: how the run's data differs from the paper's; empty if it does not.
+        same_backbone: whether the run is known to use the same OpenAI model as the paper.
+    """
+
     source: str
-    figures: dict[str, float]  # by column
-    other_data: str  # how the run's data differs from the paper's, if it does
+    figures: dict[str, float]
+    other_data: str
     same_backbone: bool
 
 

@@ -13,25 +13,43 @@ FORMULA = "Â± is the sample standard deviation over seeds, which divides by n âˆ
 
 @dataclass(frozen=True)
 class Figure:
+    """One cell of a table: an accuracy in per cent, over seeds.
+
+    Args:
+        mean: the mean over seeds.
+        deviation: the sample standard deviation; None if there is one seed.
+        paper: the published accuracy, if one applies.
+        is_off: whether the mean is further from `paper` than the grid's `within` allows.
+    """
+
     mean: float
-    deviation: float | None  # None if there is one seed
+    deviation: float | None
     paper: float | None = None
-    is_off: bool = False  # in a check: too far from the published figure
+    is_off: bool = False
 
 
 @dataclass(frozen=True)
 class Line:
+    """One row of a table: a method's runs, one for each seed, and the accuracies computed from them."""
+
     series: Series
     figures: dict[str, Figure]  # by column
 
 
 @dataclass(frozen=True)
 class Table:
+    """The accuracies of several methods on one dataset, all with the same backbone, protocol and split.
+
+    Args:
+        is_part: whether the dataset is one of several that were trained together.
+        failed_check: whether a row that had to match a published figure is too far from it, or could not be compared.
+    """
+
     title: str
     dataset: str
     lines: list[Line]
     notes: list[str]
-    is_part: bool  # one of several datasets that were trained together
+    is_part: bool
     failed_check: bool
 
     @property

@@ -20,6 +20,12 @@ Watch = Callable[[Round], Round]  # sees the record of a round, and returns it w
 
 
 class Backend(Protocol):
+    """The part of a run that depends on where the clients are.
+
+    `Simulation` keeps all clients in this process, and `RemoteBackend` reaches them on other machines. `Run` drives
+    either one through the methods below.
+    """
+
     cfg: CfgNode
     clip: Backbone
     backbone: str  # the name or path of `clip`

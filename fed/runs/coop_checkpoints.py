@@ -46,10 +46,19 @@ def _plain_dict(*_: object) -> dict[Any, Any]:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The parts of a CoOp checkpoint that a run can use.
+
+    Args:
+        tensors: the prompt learner's weights in fp32, without the token embeddings of its training classes.
+        epoch: the number of finished epochs, or 0 if the file does not say.
+        optimiser: the optimiser's state, under names such as "ctx/momentum_buffer".
+        protocol: the PROTOCOL that it was trained under. Empty unless fedprompt exported the file.
+    """
+
     tensors: Tensors
     epoch: int
-    optimiser: Tensors  # as PARAMETER/SLOT
-    protocol: str  # which only our exports record
+    optimiser: Tensors
+    protocol: str
 
 
 def find(place: Path, epoch: int | None = None, prefer_best: bool = True) -> Path | None:
@@ -94,6 +103,7 @@ def write(folder: Path, tensors: Mapping[str, Tensor], epoch: int, backbone: str
 
 
 def load_safely(file: Path) -> Any:
+    """Unpickle a checkpoint without running code from it. Pickled schedulers and optimisers become empty stand-ins."""
     stand_ins: list[Any] = [dict, (_plain_dict, "collections.defaultdict"), *((_Inert, one) for one in _LIVE_OBJECTS)]
     content = io.BytesIO(file.read_bytes())
     try:

@@ -30,6 +30,7 @@ def locked(folder: Path) -> AbstractContextManager[object]:
 
 
 def is_in_use(folder: Path) -> bool:
+    """Whether a run holds the folder's lock now. False also if we may not write there, and so cannot tell."""
     try:
         with filelock.FileLock(folder / _LOCK).acquire(blocking=False):
             return False

@@ -11,6 +11,7 @@ CHECKPOINT = "checkpoint.safetensors"  # in the folder of each method
 
 
 def client_folder(run: Path, method: str, client: str) -> Path:
+    """Where a run keeps one client's state, fine-tuned model and scores for one method. It may not exist yet."""
     return run / method / "clients" / client
 
 

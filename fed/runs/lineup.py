@@ -28,6 +28,7 @@ def usual_mode(cfg: CfgNode, name: str) -> str:
 
 
 def mode_of(cfg: CfgNode, name: str) -> str:
+    """How the trainer `name` trains: "federated", "local" or "centralised". FED.MODE overrides its usual mode."""
     return cfg.FED.MODE or usual_mode(cfg, name)
 
 
@@ -46,6 +47,7 @@ def check_adapters(cfg: CfgNode) -> None:
 
 
 def no_prompt_error(trainer: str, adapters: Iterable[str]) -> UserError:
+    """The error to raise when test-time adapters follow a trainer that has no single prompt for them to adapt."""
     return UserError(
         f"{trainer} has no single prompt for {', '.join(adapters)} to start from; "
         "set TTA.METHODS to '', or use a trainer that has one"

@@ -131,6 +131,7 @@ class Method:
 
 
 def all_rows(methods: Iterable[Method]) -> list[Row]:
+    """The rows of the results table, in order: each method as trained, then fine-tuned, then with each adapter."""
     return [row for method in methods for row in method.rows]
 
 

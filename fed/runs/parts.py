@@ -20,10 +20,12 @@ from fed.utils.files import cache_root
 
 
 def backbone_of(cfg: CfgNode, name: str) -> Backbone:
+    """Load the CLIP called `name`, with the device, precision and memory limit that the config sets."""
     return load_backbone(name, cfg.USE_CUDA, cfg.MODEL.PRECISION, cfg.DATALOADER.MEMORY_GB)
 
 
 def features_of(cfg: CfgNode, clip: Backbone) -> ImageFeatures:
+    """An image encoder that stores its features in the user's cache folder, which all runs share."""
     return ImageFeatures(clip, cache_root(), cfg.DATALOADER.NUM_WORKERS, cfg.SEED)
 
 
@@ -34,20 +36,24 @@ def trainer_of(cfg: CfgNode, name: str, clip: Backbone, classnames: tuple[str, .
 
 
 def hook_of(cfg: CfgNode, adapter: str) -> Hook:
+    """The hook that runs this test-time adapter with its options from the config. An unknown name is a UserError."""
     kind = ADAPTER_REGISTRY.require(adapter)
     return Hook(kind, node(cfg, kind.config_node()))
 
 
 def learning_rate_of(cfg: CfgNode, trainer: Trainer) -> float:
+    """The trainer's own LR option if that is set, and otherwise OPTIM.LR."""
     return cfg.OPTIM.LR if trainer.options.LR < 0 else trainer.options.LR
 
 
 def evaluator_of(cfg: CfgNode, setup: ClientSetup, hooks: Mapping[str, Hook]) -> Evaluator:
+    """An evaluator for the trainer in `setup`. `hooks` are the test-time adapters that it can apply, by name."""
     lr = learning_rate_of(cfg, setup.pool.trainer)
     return Evaluator(setup, hooks, cfg.TTA.VIEWS, lr, cfg.DATALOADER.CHUNK, cfg.TTA.STREAM_LENGTH)
 
 
 def optimisation_of(cfg: CfgNode) -> Optimisation:
+    """A client's optimiser and batch settings, from OPTIM and DATALOADER.TRAIN_X. They exclude the learning rate."""
     optim, loader = cfg.OPTIM, cfg.DATALOADER.TRAIN_X
     return Optimisation(optim.NAME, optim.MOMENTUM, optim.WEIGHT_DECAY, loader.BATCH_SIZE, loader.DROP_LAST)
 

@@ -24,9 +24,17 @@ Scores = dict[str, dict[str, Score]]  # by client and stream, or by dataset and 
 
 @dataclass
 class Measured:
-    clients: dict[str, Scores] = field(default_factory=dict)  # by row
+    """The scores and training history that a back end collects, before they are averaged into a table.
+
+    Args:
+        clients: the clients' scores, by table row, then client, then test stream.
+        held_out: the scores on test sets that belong to no client, by table row, then dataset, then column.
+        rounds: the record of every training round, by method.
+    """
+
+    clients: dict[str, Scores] = field(default_factory=dict)
     held_out: dict[str, Scores] = field(default_factory=dict)
-    rounds: dict[str, list[Round]] = field(default_factory=dict)  # by method
+    rounds: dict[str, list[Round]] = field(default_factory=dict)
 
 
 def results_of(

@@ -135,7 +135,8 @@ class Reuse:
         prompt = method.trainer.prompt(self._backend.federation.class_lists()[0])
         if prompt and prompt.per_class and weights.classnames not in ((), method.trainer.classnames):
             raise UserError(
-                f"{weights.source} has a context for each of other classes; for this use, train one for all classes"
+                f"{weights.source} has one context per class, and its classes differ from this run's; "
+                "train one context for all classes instead"
             )
 
     def _of_coop(self, place: Path, use: Use, epoch: int | None) -> InitialWeights:

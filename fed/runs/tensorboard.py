@@ -26,6 +26,7 @@ class Tracker:
 
 @contextmanager
 def tracking(folder: Path) -> Iterator[Tracker]:
+    """A tracker that writes TensorBoard events into `folder`, or does nothing if TensorBoard is not installed."""
     if not find_spec("tensorboard"):
         yield Tracker()
         return

@@ -65,6 +65,7 @@ DASSL_OPTIONS = {
 
 
 def refuse_unhonoured(given: Values) -> None:
+    """Raise UserError if a key of Dassl's or CoOp's asks for behaviour that fedprompt does not implement."""
     for key, value in given.items():
         if key in _NOT_HONOURED and value != _NOT_HONOURED[key]:
             raise UserError(f"fedprompt does not honour {key}; leave it at {_NOT_HONOURED[key]!r}")

@@ -34,14 +34,17 @@ def dataset_entries(listed: str, host_datasets: Collection[str] = ()) -> list[st
 
 
 def registered_name(entry: str) -> str:
+    """The registered dataset that reads this item of `dataset_entries`: ImageFolder for a path, else the item."""
     return FOLDER_DATASET if Path(entry).is_absolute() else entry
 
 
 def without_paths(listed: str) -> str:
+    """The comma list with ImageFolder in place of each absolute path, so that it is the same on any machine."""
     return ",".join(map(registered_name, split_entries(listed)))
 
 
 def count_datasets(listed: str) -> int:
+    """The number of different datasets in a comma list. An existing path counts as one even if it holds a comma."""
     return len(split_entries(listed))
 
 

@@ -233,6 +233,7 @@ def all_options() -> dict[str, Option]:
 
 
 def default_values() -> Values:
+    """The default of every config key, including the keys of all classes that are registered so far."""
     return {key: option.default for key, option in all_options().items()}
 
 

@@ -28,6 +28,7 @@ def node(cfg: CfgNode, dotted: str) -> CfgNode:
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> Values:
+    """Turn nested mappings into one dict with dotted keys: {"OPTIM": {"LR": 0.1}} becomes {"OPTIM.LR": 0.1}."""
     values: Values = {}
     for key, value in tree.items():
         is_node = isinstance(value, Mapping)
@@ -36,6 +37,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> Values:
 
 
 def nest(values: Mapping[str, Any]) -> CfgNode:
+    """Turn dotted keys into a yacs tree, which is not frozen. The inverse of `flatten`."""
     cfg = CfgNode()
     for key, value in values.items():
         *parents, leaf = key.split(".")

@@ -40,6 +40,12 @@ def reachable(*roots: object) -> Iterable[object]:
 
 
 class AdapterContract(Contract):
+    """Tests that a test-time adapter is scored fairly, on a tiny random CLIP and generated images.
+
+    The adapter must have no way to reach a test label, and must leave the prompts and CLIP unchanged. Its predictions
+    on a stream must not depend on earlier streams. To run these tests, import `fed.testing.TestContract`.
+    """
+
     @pytest.fixture
     def model(self, clip: Backbone, adapter: str) -> Deployed:
         model, features = make_deployed(clip), random_batch(clip).features

@@ -12,6 +12,12 @@ from fed.testing.contract import Contract
 
 
 class DatasetContract(Contract):
+    """Tests a dataset's splits and labels. It reads the real images, from the folder that `DATA` names.
+
+    The training and test splits must share no image and be the same for every seed. Every label needs one name and a
+    training image, and a run must score all test images. To run these tests, import `fed.testing.TestContract`.
+    """
+
     def test_its_splits_are_the_same_for_every_seed_and_share_no_image(self, dataset: str) -> None:
         one, other = (_load(dataset, seed) for seed in (1, 2))
         train, test = _content(one.train_x), _content(one.test)

@@ -43,6 +43,7 @@ def tiny_model(seed: int = 0, kind: Any = open_clip.CLIP, **text_cfg: Any) -> An
 
 
 def tiny_backbone(seed: int = 0) -> Backbone:
+    """A CLIP with random weights, 16 × 16 images and 16-dimensional features. It seeds torch's global generator."""
     return Backbone(tiny_model(seed), tokenizer())
 
 

@@ -33,6 +33,13 @@ SETTINGS += ["DATALOADER.TRAIN_X.BATCH_SIZE", "4"]
 
 
 class TrainerContract(Contract):
+    """Tests that a trainer works in the round loop, on a tiny random CLIP and generated images.
+
+    The loss must fall while CLIP stays frozen, and no prediction may depend on the rest of its batch. Chunking a batch,
+    reloading a run and resuming one must not change the result. One client with all the data must equal centralised
+    training, and no personal tensor may be uploaded. To run these tests, import `fed.testing.TestContract`.
+    """
+
     def test_the_loss_falls_and_clip_stays_as_it_was(self, learner: str) -> None:
         clip = tiny_backbone()
         before = {key: tensor.clone() for key, tensor in clip.model.state_dict().items()}

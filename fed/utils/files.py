@@ -64,16 +64,19 @@ def build_folder(folder: Path, fill: Callable[[Path], object]) -> Path:
 
 
 def write_json(path: Path, record: Mapping[str, Any], secret: bool = False) -> None:
+    """Write the record atomically, with a format number. NaN and infinity raise ValueError, since JSON has neither."""
     text = json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False)
     write_bytes(path, f"{text}\n".encode(), secret)
 
 
 def write_yaml(path: Path, record: Mapping[str, Any]) -> None:
+    """Write the record atomically, with a format number. Keys keep their order, and tuples become lists."""
     plain = json.loads(json.dumps({"format": FORMAT, **record}))  # YAML's safe dumper takes no tuple or CfgNode
     write_bytes(path, yaml.safe_dump(plain, allow_unicode=True, sort_keys=False).encode())
 
 
 def read_json(path: Path, cure: str = START_AGAIN) -> dict[str, Any]:
+    """Read a file that `write_json` wrote. If it is missing or damaged, raise a UserError that ends with `cure`."""
     with naming_damage(path, cure):
         return without_format(json.loads(path.read_bytes()), path)
 

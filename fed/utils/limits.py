@@ -9,10 +9,12 @@ MOST_CLIENTS = 100_000
 
 
 def check_classes(count: int, source: object) -> None:
+    """Raise UserError for more than `MOST_CLASSES` classes. The message names `source` as their origin."""
     if count > MOST_CLASSES:
         raise UserError(f"{source} has {count:,} classes, past the limit of {MOST_CLASSES:,}; check its labels")
 
 
 def check_clients(count: int, source: object) -> None:
+    """Raise UserError for more than `MOST_CLIENTS` clients. The message names `source` as their origin."""
     if count > MOST_CLIENTS:
         raise UserError(f"{source} makes {count:,} clients, past the limit of {MOST_CLIENTS:,}; group them")

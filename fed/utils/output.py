@@ -10,7 +10,14 @@ from fed.utils.files import write_bytes
 
 @dataclass(frozen=True)
 class Output:
-    file: Path | None  # None is the terminal
+    """The destination of a command's text, and the format that the user asked for.
+
+    Args:
+        file: the file to write, or None for the terminal.
+        style: the name of the format, such as "text" or "csv". The caller formats the text.
+    """
+
+    file: Path | None
     style: str
 
     @classmethod
@@ -26,8 +33,7 @@ class Output:
         if self.file is None:
             print(text)
             return
-        encoding = (
-            "utf-8-sig" if self.style == "csv" else "utf-8"
-        )  # Excel takes a CSV for UTF-8 only if it has a byte-order mark
+        # Excel reads a CSV file as UTF-8 only if it starts with a byte-order mark.
+        encoding = "utf-8-sig" if self.style == "csv" else "utf-8"
         write_bytes(self.file, f"{text}\n".encode(encoding, "backslashreplace"))
         print(f"Wrote {self.file}", *remarks, sep="\n")

@@ -9,6 +9,8 @@ log = logging.getLogger(__name__)
 
 
 class Stopwatch:
+    """Records wall-clock time in `seconds`, by stage name. A stage that is timed twice keeps only the later time."""
+
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
 

@@ -17,6 +17,7 @@ Tensors = dict[str, Tensor]
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any] | None = None) -> None:
+    """Write a safetensors file atomically. Its metadata holds `record` as JSON, and a checksum of both."""
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     text = json.dumps({"format": FORMAT, **(record or {})})
     write_bytes(path, safetensors.torch.save(copies, {"fedprompt": text, "checksum": _checksum(text, copies)}))
