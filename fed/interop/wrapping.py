@@ -30,7 +30,7 @@ from fed.utils.seeding import seeded_torch
 
 _REPLACED_HOOKS = ("train", "before_train", "after_epoch", "after_train", "test")
 _ROUNDING = 2e-3  # how far fp16 rounding may move a cosine similarity
-_RESUME_NOTE = "resumed after round {}, so any state of its that is no tensor began anew."
+_RESUME_NOTE = "resumed after round {}, so any of its state that is not a tensor was reset."
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class RemoteBackend:
             raise UserError(f"{folder} holds a run with other classes; set another OUTPUT_DIR")
         sites = [about["site"] for about in record["clients"].values()]
         if later := [site for site in self._sites if site not in sites]:
-            log.warning(f"The run in {folder} began without {a_few(later)}, and goes on so.")
+            log.warning(f"The run in {folder} began without {a_few(later)}, and continues without them.")
         self._record, self._sites = record, sites
         self.data_hashes = {key: record["settings"][key] for key in self.data_hashes}
 
@@ -228,7 +228,7 @@ def _agreed_classes(held: Mapping[str, list[str]], allowed: list[str]) -> list[s
     known = {spelling_key(name): name for name in names}
     for site, own in held.items():
         if extra := [name for name in own if spelling_key(name) not in known]:
-            raise UserError(f"the site {site} has {a_few(extra)}, which --classes lacks; mend the one or the other")
+            raise UserError(f"the site {site} has {a_few(extra)}, which --classes lacks; change one of the two")
         spelt = set(map(spelling_key, own))
         if lacking := [name for spelling, name in known.items() if spelling not in spelt]:
             log.warning(f"The site {site} has no images of {a_few(lacking)}.")

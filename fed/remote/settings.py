@@ -58,5 +58,6 @@ def own_values(chosen: Mapping[str, Any], data: str) -> Values:
 
 
 def site_config(own: Values, of_server: Mapping[str, Any]) -> CfgNode:
+    """A site's config: the server's values, except for the keys that each machine sets for itself."""
     shared = {key: value for key, value in checked(of_server).items() if key not in _OF_A_SITE}
     return changed(CfgNode(), default_values() | shared | own)

@@ -76,7 +76,7 @@ class Site:
                 raise UserError("the server has another release of fedprompt; install the same one")
         if asked["verb"] == "describe":
             self._agree(asked)
-            log.info("Joined. The run starts when every site has")
+            log.info("Joined. The run starts when every site has joined")
             return Message(values={"classes": self._classes, "examples": len(self._dataset.train_x)})
         run = self._run_for(asked)
         if asked["verb"] == "prepare":

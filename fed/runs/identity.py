@@ -43,6 +43,7 @@ def keys_of(cfg: CfgNode) -> Values:
 
 
 def hashes_of(federation: Federation) -> Values:
+    """The settings that stand for the content of the training and test images."""
     return {TRAINING_IMAGES: federation.training_identity(), TEST_IMAGES: federation.test_identity()}
 
 
