@@ -41,7 +41,7 @@ def run_benchmark(plan: Plan, workers: Workers) -> Outcome:
     report = f"{plan.grid.title}\n\n{as_text(tables)}\n\nFor other formats: fedprompt report {index}" if tables else ""
     trouble = [f"{cause} ({folder / CONSOLE})" for folder, cause in failures.items()]
     trouble += [
-        f"{cell.entry.label} on {cell.dataset}: not run, since a setting that it needs could not be chosen on validation"
+        f"{cell.entry.label} on {cell.dataset}: not run, since a setting that it needs could not be chosen"
         for cell in cells
         if cell.chosen is None
     ]
