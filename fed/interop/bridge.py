@@ -17,6 +17,7 @@ from fed.data.loading import dataset_class, load_dataset
 from fed.data.subsets import by_label, few_shot
 from fed.interop.wrapped import Federated
 from fed.interop.wrapping import Host, wrapped_clients
+from fed.runs.first_presets import backend_for
 from fed.runs.local_clients import LocalClients
 from fed.runs.reuse import Source
 from fed.runs.run import Run, check_settings
@@ -55,9 +56,11 @@ class _Hosted:
         with ending_cleanly():
             self._chosen = chosen = _chosen_by_user(cfg)
             self._dataset_keys = {key: chosen.pop(key) for key in dassl_values(chosen) if key.startswith("DATASET.")}
-            resolved = resolve(chosen, host_datasets=HOST_DATASETS.registered_names())
             with self._messages.listening(), self._stopwatch.timing("set-up"):
-                self._backend = Simulation.load(resolved, self._load_dataset, self._make_clients)
+                self._backend = backend_for(
+                    lambda keys: resolve(chosen, host_datasets=HOST_DATASETS.registered_names(), left_out=keys),
+                    lambda resolved: Simulation.load(resolved, self._load_dataset, self._make_clients),
+                )
             check_settings(self._backend, chosen)  # here too, since under --no-train the host makes no further call
 
     def train(self) -> None:

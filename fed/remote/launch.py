@@ -20,6 +20,7 @@ from fed.remote.site import Site
 from fed.remote.sites import Sites
 from fed.remote.transport import Patience
 from fed.remote.wire import pack, unpack
+from fed.runs.first_presets import backend_for
 from fed.runs.folder import locked
 from fed.runs.run import Run
 from fed.settings.values import Values
@@ -68,9 +69,14 @@ class Endpoint:
 
 def serve(chosen: Values, preset: str, endpoint: Endpoint, classes: Sequence[str], patience: Patience) -> None:
     """Train with the endpoint's sites as clients. `chosen` are the values that the user set."""
-    cfg = server_config(chosen, preset)
+    messages = Log()
     with _ending_on_signals():
-        Run(RemoteBackend(cfg, endpoint.sites, classes, patience, endpoint.connect), chosen).execute()
+        with messages.listening():
+            backend = backend_for(
+                lambda keys: server_config(chosen, preset, keys),
+                lambda cfg: RemoteBackend(cfg, endpoint.sites, classes, patience, endpoint.connect),
+            )
+        Run(backend, chosen, messages=messages).execute()
 
 
 def join(server: str, key: SiteKey, data: str, chosen: Values, afresh: bool) -> None:

@@ -1,6 +1,6 @@
 """Which config keys are the server's to set, and which each site's."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from yacs.config import CfgNode
@@ -19,7 +19,7 @@ from fed.utils.errors import UserError
 _OF_A_SITE = engine_keys(lambda option: option.per_machine)
 
 
-def server_config(chosen: Mapping[str, Any], preset: str) -> CfgNode:
+def server_config(chosen: Mapping[str, Any], preset: str, left_out: Collection[str] = ()) -> CfgNode:
     """The server's config. The sites are the clients, so the keys that deal images to clients are ignored."""
     defaults, simulation_only = default_values(), engine_keys(lambda option: option.simulation_only)
     for key, value in checked({key: chosen[key] for key in simulation_only if key in chosen}).items():
@@ -31,7 +31,7 @@ def server_config(chosen: Mapping[str, Any], preset: str) -> CfgNode:
     dealing = engine_keys(lambda option: option.stage is Stage.DEALING)
     fixed = {key: defaults[key] for key in (*simulation_only, *dealing)}
     fixed |= {"DATASET.NAME": FOLDER_DATASET, "FED.PARTITION": "domain", "FED.CHECKPOINT_SECONDS": 0.0}
-    cfg = resolve({**chosen, **fixed}, preset)
+    cfg = resolve({**chosen, **fixed}, preset, left_out=left_out)
     check_adapters(cfg)
     if cfg.FED.DP_NOISE and cfg.FED.VALIDATE_EVERY:  # a crash before the checkpoint would release a round twice
         raise UserError("ε would not cover validation across machines; drop FED.VALIDATE_EVERY or FED.DP_NOISE")

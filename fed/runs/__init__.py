@@ -8,6 +8,7 @@ __all__ = [
     "backend",
     "catalogue",
     "coop_checkpoints",
+    "first_presets",
     "folder",
     "identity",
     "layout",

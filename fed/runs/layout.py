@@ -6,6 +6,7 @@ from typing import Any
 from fed.utils.files import read_json
 
 RECORD, CONFIG, RESULTS, LOG = "run.json", "config.yaml", "results.json", "log.txt"
+PRESETS = "presets"  # the record's entry for the edition of the shipped presets; the first release wrote none
 EVENTS = "tensorboard"
 CHECKPOINT = "checkpoint.safetensors"  # in the folder of each method
 

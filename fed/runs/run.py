@@ -13,7 +13,7 @@ from fed.federation.loop import Round, run_rounds
 from fed.runs.backend import Backend
 from fed.runs.folder import begin_folder, check_folder, locked
 from fed.runs.identity import backbone_title, current_settings, locate
-from fed.runs.layout import EVENTS, LOG, RESULTS, has_all_results
+from fed.runs.layout import EVENTS, LOG, PRESETS, RESULTS, has_all_results
 from fed.runs.method import Method, all_rows
 from fed.runs.results import Results, results_of
 from fed.runs.reuse import Reuse, Source
@@ -131,6 +131,7 @@ class Run:
     def _record(self) -> dict[str, Any]:
         return {
             "settings": current_settings(self.backend),
+            PRESETS: 2,
             **self._titles(),
             "backbone_source": absolute_name(self.backend.backbone),
             "methods": {method.name: method.node for method in self.backend.methods},

@@ -21,6 +21,7 @@ from fed.evaluation.protocols import make_federation, with_sites_as_clients
 from fed.federation.loop import Round
 from fed.federation.messages import Transport
 from fed.runs.backend import Watch
+from fed.runs.first_presets import backend_for
 from fed.runs.identity import backbone_title, clients_record, hashes_of, with_seed
 from fed.runs.lineup import check_config, mode_of, trainer_names
 from fed.runs.local_clients import LocalClients
@@ -138,9 +139,9 @@ class Simulation:
 
 def simulated_run(chosen: Mapping[str, Any], preset: str = "", source: Source | None = None) -> Run:
     """A checked run, ready to execute, from the values that the user has `chosen` and a preset."""
-    cfg, messages, stopwatch = resolve(chosen, preset), Log(), Stopwatch()
+    messages, stopwatch = Log(), Stopwatch()
     with messages.listening(), stopwatch.timing("set-up"):
-        backend = Simulation.load(cfg)
+        backend = backend_for(lambda keys: resolve(chosen, preset, left_out=keys), Simulation.load)
     return Run(backend, chosen, source, messages=messages, stopwatch=stopwatch)
 
 

@@ -23,10 +23,13 @@ WRAPPER = "Federated"  # the trainer that runs one of Dassl's
 _TRANSFORMS = ("random_resized_crop", "random_flip", "normalize")
 
 
-def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collection[str] = ()) -> CfgNode:
+def resolve(
+    chosen: Mapping[str, Any], preset: str = "", host_datasets: Collection[str] = (), left_out: Collection[str] = ()
+) -> CfgNode:
     """The config of a run, from the values that the user has `chosen` and the name or path of a preset.
 
     Later wins: the defaults, the protocol's values, the trainer's, the preset, the dataset's, and the user's.
+    The keys in `left_out` are not taken from a shipped preset.
     """
     options = all_options()
     refuse_unhonoured(dassl_values(chosen))
@@ -43,7 +46,10 @@ def resolve(chosen: Mapping[str, Any], preset: str = "", host_datasets: Collecti
         return {key: _typed(key, value, options) for layer in layers for key, value in layer.items()}
 
     defaults = default_values()
-    of_method = merged(trainer.preset, read_yaml(preset_file) if preset_file else {})
+    of_preset = read_yaml(preset_file) if preset_file else {}
+    if preset_file in presets(trainer).values():
+        of_preset = {key: value for key, value in of_preset.items() if key not in left_out}
+    of_method = merged(trainer.preset, of_preset)
     ours = [name for name in map(registered_name, datasets) if name in DATASET_REGISTRY.registered_names()]
     of_data = merged(*(DATASET_REGISTRY.get(name).preset for name in ours))
     settled = defaults | of_method | of_data | chosen

@@ -1,4 +1,5 @@
-# The COTE paper's setting. It gives no rate or round count, so those are the method family's usual ones.
+# The COTE paper's setting. It gives no round count, so that is the method family's usual one.
+# The rates were chosen on validation for a few hundred images; docs/results.md has the candidates.
 # The backbone is left to its default, OpenAI's ViT-B/16.
 DATALOADER:
   TRAIN_X:
@@ -12,6 +13,14 @@ FED:
   ALPHA: 0.01
   ROUNDS: 100
   LOCAL_EPOCHS: 1
+  FINETUNE_LR: 0.002
 TRAINER:
   PROMPTFL:
     N_CTX: 16
+    LR: 0.02
+TTA:
+  PL:
+    LR: 0.002
+  COTE:
+    HIGH_LR: 0.002
+    LOW_LR: 0.002
