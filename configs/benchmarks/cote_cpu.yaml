@@ -6,7 +6,6 @@ seeds: [1]
 set:
   PROTOCOL: BRFL
   DATALOADER.TRAIN_X.BATCH_SIZE: 450  # a step costs the same at any batch size, so four make a client's epoch
-  FED.FINETUNE_EPOCHS: 5
 methods:
   ZeroshotCLIP: {}
   PromptFL:

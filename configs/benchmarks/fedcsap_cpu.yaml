@@ -6,7 +6,7 @@ seeds: [1]
 set:
   PROTOCOL: base2new
   DATALOADER.TRAIN_X.BATCH_SIZE: 16  # FedCSAP's cost goes by the image, so small batches give more steps for it
-  FED.ROUNDS: 5
+  FED.ROUNDS: 4
 methods:
   ZeroshotCLIP: {}
   FedCoOp:

@@ -14,7 +14,7 @@ from fed.settings.values import Values, changed, flatten
 
 log = logging.getLogger(__name__)
 
-# No shipped preset of the first release set these keys.
+# The first release set these keys in no preset, bar the files for one backbone, which apply as they did.
 _ADDED = "TRAINER.PROMPTFL.LR", "FED.FINETUNE_LR", "TTA.COTE.HIGH_LR", "TTA.COTE.LOW_LR", "TTA.PL.LR"
 
 AnyBackend = TypeVar("AnyBackend", bound=Backend)

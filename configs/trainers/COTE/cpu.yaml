@@ -1,4 +1,5 @@
 # For a laptop: a smaller backbone, fewer and larger steps, and 8 views in place of 64.
+# The rates were chosen on validation; docs/results.md has the candidates.
 MODEL:
   BACKBONE:
     NAME: "ViT-B/32"
@@ -10,5 +11,14 @@ OPTIM:
 FED:
   ROUNDS: 15
   FINETUNE_EPOCHS: 10
+  FINETUNE_LR: 0.002
+TRAINER:
+  PROMPTFL:
+    LR: 0.02
 TTA:
   VIEWS: 8
+  PL:
+    LR: 0.002
+  COTE:
+    HIGH_LR: 0.002
+    LOW_LR: 0.002

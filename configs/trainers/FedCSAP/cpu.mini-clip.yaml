@@ -1,5 +1,5 @@
 # mini-clip's text tower reacts only weakly to the context, so it needs higher rates than CLIP.
-# Each baseline's was chosen on the validation split; docs/results.md has the candidates. FedCSAP's is not tuned.
+# Each baseline's was chosen on the validation split of three samples. FedCSAP's is not tuned.
 TRAINER:
   COOP:
     LR: 0.05
