@@ -29,7 +29,7 @@ def resolve(
     """The config of a run, from the values that the user has `chosen` and the name or path of a preset.
 
     Later wins: the defaults, the protocol's values, the trainer's, the preset, the dataset's, and the user's.
-    The keys in `left_out` are not taken from a shipped preset.
+    The keys in `left_out` are not taken from a shipped preset, nor are its rates if the user has set OPTIM.LR.
     """
     options = all_options()
     refuse_unhonoured(dassl_values(chosen))
@@ -48,6 +48,8 @@ def resolve(
     defaults = default_values()
     of_preset = read_yaml(preset_file) if preset_file else {}
     if preset_file in presets(trainer).values():
+        if "OPTIM.LR" in chosen:
+            left_out = {*left_out, *_rates_that_follow_training(options)}
         of_preset = {key: value for key, value in of_preset.items() if key not in left_out}
     of_method = merged(trainer.preset, of_preset)
     ours = [name for name in map(registered_name, datasets) if name in DATASET_REGISTRY.registered_names()]
@@ -92,6 +94,11 @@ def _preset_file(trainer: type, name: str) -> Path | None:
         cure = f"use {', '.join(available or [DEFAULT_PRESET])} or the path of a YAML file"
         raise unknown(f"{trainer.__name__} preset (CFG)", name, available, cure)
     return available.get(name or DEFAULT_PRESET)
+
+
+def _rates_that_follow_training(options: Mapping[str, Any]) -> list[str]:
+    """The learning rates whose default, -1, stands for the training rate."""
+    return [key for key, option in options.items() if key.endswith("LR") and option.default == -1]
 
 
 def _for_backbone(preset: Path | None, backbone: str) -> Values:

@@ -86,6 +86,17 @@ def test_a_preset_is_amended_for_the_backbone_of_that_name(tmp_path):
     assert found("models/small", **{"OPTIM.LR": 3}) == (7, 3, -1)
 
 
+@pytest.mark.parametrize(("trainer", "preset"), [("COTE", "cpu"), ("PromptFL", "vit_b16")])
+def test_every_stage_follows_a_users_rate_in_place_of_a_shipped_presets(trainer, preset):
+    def rates(**chosen):
+        cfg = resolve(NAMED | {"TRAINER.NAME": trainer, **chosen}, preset)
+        return cfg.TRAINER.PROMPTFL.LR, cfg.FED.FINETUNE_LR, cfg.TTA.PL.LR, cfg.TTA.COTE.HIGH_LR, cfg.TTA.COTE.LOW_LR
+
+    assert rates() == (0.02, 0.002, 0.002, 0.002, 0.002)
+    assert rates(**{"OPTIM.LR": 0.5}) == (-1, -1, -1, -1, -1)
+    assert rates(**{"OPTIM.LR": 0.5, "FED.FINETUNE_LR": 0.1}) == (-1, 0.1, -1, -1, -1)
+
+
 def test_a_folder_may_have_a_comma_in_its_name(tmp_path):
     (folder := tmp_path / "cats, dogs").mkdir()
     assert str(folder) == resolve(NAMED | {"DATASET.NAME": str(folder)}).DATASET.NAME
