@@ -42,7 +42,7 @@ class COTE(SteppingAdapter):
             "local",
             choices=("local", "global", "clip"),
             help="the prompt whose predictions MoDA counts. The text says the deployed model and Figure 2 says CLIP; "
-            "local is [better on validation](results.md#choosing-the-settings)",
+            "local was 7 points better on validation, with the stand-in mini-clip",
         ),
         "CONFIDENCE": Option(
             "clip",
