@@ -5,7 +5,7 @@ datasets: [cifar100]
 seeds: [1]
 set:
   PROTOCOL: BRFL
-  DATALOADER.TRAIN_X.BATCH_SIZE: 450  # a step costs the same at any batch size, so four make a client's epoch
+  DATALOADER.TRAIN_X.BATCH_SIZE: 450  # a step costs the same at any batch size, so large ones make an epoch cheap
 methods:
   ZeroshotCLIP: {}
   PromptFL:

@@ -1,4 +1,4 @@
-title: "FedCSAP and its nearest baselines, cut to an hour of one CPU core"
+title: "FedCSAP and its nearest baselines, cut to a few rounds for a CPU"
 trainer: FedCSAP
 preset: cpu
 datasets: ["caltech101,oxford_flowers,eurosat"]

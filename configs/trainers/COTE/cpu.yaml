@@ -1,5 +1,5 @@
 # For a laptop: a smaller backbone, fewer and larger steps, and 8 views in place of 64.
-# The rates were chosen on validation; docs/results.md has the candidates.
+# The rates of training and fine-tuning were chosen on validation; docs/results.md has the candidates.
 MODEL:
   BACKBONE:
     NAME: "ViT-B/32"

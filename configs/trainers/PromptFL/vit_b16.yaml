@@ -1,5 +1,5 @@
 # The COTE paper's setting. It gives no round count, so that is the method family's usual one.
-# The rates were chosen on validation for a few hundred images; docs/results.md has the candidates.
+# The rates of training and fine-tuning were chosen on validation; docs/results.md has the candidates.
 # The backbone is left to its default, OpenAI's ViT-B/16.
 DATALOADER:
   TRAIN_X:
