@@ -1,5 +1,6 @@
 import gc
 import io
+import logging
 import os
 import shutil
 import sys
@@ -51,6 +52,16 @@ def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.delenv("DATA", raising=False)
     monkeypatch.delenv("CFG", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def logging_is_put_back():
+    """A test that left our logger changed would break whichever test its process takes next."""
+    logger = logging.getLogger("fed")
+    before = logger.level, logger.propagate
+    yield
+    assert (logger.level, logger.propagate) == before
+    assert not [handler for handler in logger.handlers if type(handler).__module__.startswith("logging")]
 
 
 @pytest.fixture(scope="session")

@@ -3,13 +3,15 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from logging.handlers import MemoryHandler
 from pathlib import Path
 
 from tqdm.contrib import DummyTqdmFile
 
 _logger = logging.getLogger("fed")
+_listening: list[logging.Handler] = []  # those of the runs that are open now
+_taken_over = ExitStack()  # restores the program's logging settings when the last run closes
 
 
 class _LogFile(logging.FileHandler):
@@ -50,16 +52,32 @@ class Log:
 
 @contextmanager
 def _own_logger(handlers: list[logging.Handler]) -> Iterator[None]:
-    """Send our messages to these handlers, whatever the surrounding program has done to logging."""
-    before = _logger.handlers, _logger.propagate, logging.raiseExceptions
-    level, disabled = _logger.level, _logger.manager.disable
-    logging.disable(logging.NOTSET)  # importing Dassl silences every logger in the process
-    logging.raiseExceptions = False  # a closed terminal must not end a run, or print a traceback for every message
-    _logger.setLevel(logging.DEBUG)
-    _logger.handlers, _logger.propagate = [*_logger.handlers, *handlers], False
+    """Send our messages to these handlers. Blocks may end in any order, as when runs overlap in one process."""
+    if not _listening:
+        _taken_over.enter_context(_independent_of_the_program())
+    _listening.extend(handlers)
+    _logger.handlers = [*_logger.handlers, *handlers]
     try:
         yield
     finally:
-        _logger.handlers, _logger.propagate, logging.raiseExceptions = before
+        _logger.handlers = [handler for handler in _logger.handlers if handler not in handlers]
+        _listening[:] = [handler for handler in _listening if handler not in handlers]
+        if not _listening:
+            _taken_over.close()
+
+
+@contextmanager
+def _independent_of_the_program() -> Iterator[None]:
+    """Let all our messages through, whatever the surrounding program has done to logging."""
+    before = _logger.propagate, logging.raiseExceptions
+    level, disabled = _logger.level, _logger.manager.disable
+    logging.disable(logging.NOTSET)  # importing Dassl silences every logger in the process
+    _logger.propagate = False
+    logging.raiseExceptions = False  # a closed terminal must not end a run, or print a traceback for every message
+    _logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        _logger.propagate, logging.raiseExceptions = before
         _logger.setLevel(level)
         logging.disable(disabled)
