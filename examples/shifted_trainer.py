@@ -29,3 +29,6 @@ class Shifted(Trainer):
 
     def loss(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
         return super().loss(classes, batch, labels) + self.options.PENALTY * self.shift.square().sum()
+
+    def make_global(self) -> None:
+        """The shared context with no shift, which is how `build` left it."""

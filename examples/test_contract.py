@@ -1,9 +1,10 @@
-"""The contract tests for the three classes beside this file: pytest examples"""
+"""The contract tests for the classes beside this file: pytest examples"""
 
 from pathlib import Path
 from runpy import run_path
 
 from fed.testing import TestContract  # noqa: F401
 
-for file in ("shifted_trainer.py", "mean_adapter.py", "digits_dataset.py"):
-    run_path(str(Path(__file__).with_name(file)))  # or import them, where they are on the path
+for file in sorted(Path(__file__).parent.glob("*.py")):
+    if not file.name.startswith("test_"):
+        run_path(str(file))  # or import them, where they are on the path

@@ -8,6 +8,8 @@ from pathlib import Path as _Path
 
 import lazy_loader as _lazy_loader
 
+__version__ = "0.1.0"
+
 # In a checkout, trainers/, datasets/ and configs/ lie beside this package; a wheel puts them inside it.
 if not (_Path(__file__).parent / "trainers").is_dir():
     __path__.append(str(_Path(__file__).parent.parent))

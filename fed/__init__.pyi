@@ -1,8 +1,15 @@
+from .api.comparing import Report as Report
+from .api.comparing import benchmark as benchmark
+from .api.comparing import compare as compare
+from .api.run import Run as Run
+from .api.training import train as train
 from .clip.backbone import Backbone as Backbone
 from .clip.batch import Batch as Batch
 from .clip.text import Prompt as Prompt
 from .data.dataset import DatasetBase as DatasetBase
 from .data.dataset import Datum as Datum
+from .federation.server import Server as Server
+from .federation.server import Upload as Upload
 from .federation.trainer import Classes as Classes
 from .federation.trainer import Trainer as Trainer
 from .predict.predictor import Prediction as Prediction
@@ -11,8 +18,14 @@ from .predict.predictor import Predictor as Predictor
 from .settings.options import Option as Option
 from .settings.registry import ADAPTER_REGISTRY as ADAPTER_REGISTRY
 from .settings.registry import DATASET_REGISTRY as DATASET_REGISTRY
+from .settings.registry import SERVER_REGISTRY as SERVER_REGISTRY
 from .settings.registry import TRAINER_REGISTRY as TRAINER_REGISTRY
 from .testtime.adapter import Adapter as Adapter
-from .testtime.adapter import Deployed as Deployed
-from .testtime.adapter import Stream as Stream
+from .testtime.adapter import Readings as Readings
+from .testtime.deployed import Deployed as Deployed
+from .testtime.stream import Stream as Stream
+from .testtime.tuner import Tuner as Tuner
 from .utils.errors import UserError as UserError
+from .utils.progress import progress as progress
+
+__version__: str

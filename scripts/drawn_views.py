@@ -20,7 +20,8 @@ from fed.evaluation.scoring import Row
 from fed.federation.in_process import InProcess
 from fed.federation.loop import restore_checkpoint
 from fed.runs.layout import CONFIG, RESULTS
-from fed.runs.parts import evaluator_of, features_of, hook_of
+from fed.runs.lineup import hook_of
+from fed.runs.parts import features_of
 from fed.runs.simulation import Simulation
 from fed.settings.config import resolve
 from fed.settings.values import Values, changed
@@ -77,8 +78,7 @@ def outcomes(run: Path, count: int, overrides: Values) -> dict[str, list[bool]]:
     found = defaultdict(list)
     for (name, route), examples in progress("Adapting", "group", draw(simulation, run, count).items()):
         client = clients[name]
-        states = client.states(Row("", personalised=True), method.server.deploy(name))
-        model = evaluator_of(cfg, client.setup, {}).deployed(*states, client.classes)
+        model = client.deployed(Row("", personalised=True), method.server.deploy_with_global(name), client.classes)
         for row, (adapter, keys) in rows(route).items():
             found[row] += is_right(changed(cfg, keys), adapter, model, examples)
     return found

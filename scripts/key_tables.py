@@ -12,9 +12,10 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from fed import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY, Option
+from fed import Option
 from fed.settings.keys import ENGINE_OPTIONS, engine_keys
 from fed.settings.options import HasOptions
+from fed.settings.registry import REGISTRIES
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 END = "<!-- end of table -->"
@@ -22,9 +23,8 @@ TABLE = re.compile(rf"(?P<opening><!-- (?:keys: (?P<patterns>[^\n]+)|places) -->
 
 
 def built_in_classes() -> list[type[HasOptions]]:
-    """The trainers, adapters and datasets of this project, without any that a user's package has registered."""
-    registries = TRAINER_REGISTRY, ADAPTER_REGISTRY, DATASET_REGISTRY
-    classes = [registry.get(name) for registry in registries for name in registry.registered_names()]
+    """The classes of this project, without any that a user's package has registered."""
+    classes = [registry.get(name) for registry in REGISTRIES for name in registry.registered_names()]
     return [kind for kind in classes if kind.__module__.startswith("fed.")]
 
 

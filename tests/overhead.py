@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from tabulate import tabulate
 
 from fed import TRAINER_REGISTRY
+from fed.federation.coordinator import Coordinator
 from fed.federation.messages import Message
 from fed.federation.trainer_pool import TrainerPool
 from fed.remote.credentials import ServerKeys, SiteKey
@@ -89,7 +90,7 @@ def bytes_of_a_round():
         if (kind := TRAINER_REGISTRY.get(name)).mode == "federated" and not kind.trains_as:
             cfg = resolve({"TRAINER.NAME": name, "DATASET.NAME": "ImageFolder"})
             model = TrainerPool(kind(clip, node(cfg, kind.config_node()), CLASSES), "federated")
-            server, upload = model.server(True, 1), Message(model.initial_shared, {"examples": 1})
+            server, upload = Coordinator(model), Message(model.initial_shared, {"examples": 1})
             server.merge({"0": upload})
             yield name, len(pack(Message(upload.tensors))), len(pack(Message(server.send("0"))))
 

@@ -99,6 +99,8 @@ def run(name, inputs, output):
     (folder,) = output.iterdir()
     results, record = (json.loads((folder / file).read_text()) for file in ("results.json", "run.json"))
     kept = {part: results[part] for part in ("methods", "rounds", "clients", "held_out", "images_encoded")}
+    for record_of_round in (one for history in kept["rounds"].values() for one in history):
+        record_of_round.pop("logged", None)  # a method may log more without moving a result
     hashes = {part: record["settings"][part] for part in ("images", "test images", "backbone")}
     return kept | {"folder": folder.name, "hashes": hashes}
 

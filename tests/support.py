@@ -2,11 +2,16 @@
 
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from yacs.config import CfgNode
 
+from fed import Trainer
 from fed.data.loading import load_dataset
+from fed.federation.coordinator import Coordinator
+from fed.federation.trainer_pool import TrainerPool
 from fed.settings.config import resolve
 from fed.testing.tiny import (  # noqa: F401
     CLASSES,
@@ -36,6 +41,18 @@ FEW_ITERATIONS = ["TRAINER.FEDOTP.MAX_ITER", 5]
 def load_own(path, **keys):
     chosen = {"TRAINER.NAME": "CoOp", "DATASET.NAME": "ImageFolder", "DATASET.ROOT": path}
     return load_dataset(resolve(chosen | {f"DATASET.{key}": value for key, value in keys.items()}))
+
+
+def server_over(shared, rule=None, **options):
+    """The engine's server for a trainer that has just these parameters."""
+
+    class Bare(Trainer):
+        def build(self):
+            for name, tensor in shared.items():
+                self.register_parameter(name, torch.nn.Parameter(tensor.clone()))
+
+    clip = SimpleNamespace(device=torch.device("cpu"))
+    return Coordinator(TrainerPool(Bare(clip, CfgNode()), "federated"), rule, **options)
 
 
 def understood(dataset):

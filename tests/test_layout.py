@@ -3,12 +3,15 @@
 import ast
 import importlib
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import fed
+from fed.testing.tiny import make_deployed
 from support import ROOT
 
 TREES = {
@@ -56,6 +59,38 @@ def test_no_file_imports_or_inherits_a_private_name():
         read = {node.attr for node in on_self} - own | {part for name in imports(tree) for part in name}
         strangers |= {(str(file), name) for name in read if is_private(name)}
     assert not strangers
+
+
+METHODS = {file: tree for file, tree in TREES.items() if file.parts[0] in ("trainers", "examples")}
+
+
+def test_methods_import_only_public_names_and_hold_no_generator():
+    for file, tree in METHODS.items():
+        for node in ast.walk(tree):
+            assert not isinstance(node, ast.Yield | ast.YieldFrom), file
+            if isinstance(node, ast.Import):
+                assert not [alias for alias in node.names if alias.name.startswith("fed.")], file
+            elif isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] == "fed":
+                is_a_siblings = node.module.startswith("fed.trainers.") and file.parts[0] == "trainers"
+                public = {"fed": fed.__all__, "fed.testing": ["TestContract"]}.get(node.module, ())
+                assert is_a_siblings or all(alias.name in public for alias in node.names), (file, node.module)
+
+
+def test_methods_use_only_the_members_that_the_docs_show(clip):
+    given = [clip, clip.text, clip.image, fed.Trainer(clip, None), fed.Stream([], None, 0, 1), make_deployed(clip)]
+    given += [fed.Server, fed.Adapter, fed.Tuner, fed.Batch, fed.Prompt, fed.Upload, fed.Classes]
+    members = {name for one in given for name in (*dir(one), *getattr(one, "__annotations__", ()))}
+    members -= {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(tuple)}
+    used = set()
+    for node in (node for tree in METHODS.values() for node in ast.walk(tree)):
+        used |= {node.attr} if isinstance(node, ast.Attribute) else set()
+        for line in node.body if isinstance(node, ast.ClassDef) else ():
+            used |= {line.name} if isinstance(line, ast.FunctionDef) else set()
+            used |= {target.id for target in getattr(line, "targets", ())}
+    pages = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("extending.md", "hooks.md"))
+    shown = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", pages))))
+    assert {"own_learning_rates", "once_per_image", "memory"} <= used & members
+    assert not {name for name in used & members - shown if not is_private(name)}
 
 
 def test_every_public_name_loads_and_has_a_docstring():

@@ -102,7 +102,12 @@ class FedCSAP(FedTPG):
     def loss(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
         prompts = self._image_prompts(classes, batch)
         cross_entropy = F.cross_entropy(self._logits(batch, prompts), labels, reduction="none")
-        return cross_entropy + self.options.LAMBDA * redundancy(prompts.context, self.options.UNIT_TOKENS)
+        penalty = redundancy(prompts.context, self.options.UNIT_TOKENS)
+        self.log("CRP", penalty)
+        return cross_entropy + self.options.LAMBDA * penalty
+
+    def make_global(self) -> None:
+        """The global model has seen no client's images, so it takes each image's own feature as the style."""
 
     def _logits(self, batch: Batch, prompts: Prompt) -> Tensor:
         return self.clip.logits(batch.features[:, None], prompts)[:, 0]
@@ -128,8 +133,16 @@ class FedCSAP(FedTPG):
         if options.BLOCK_MERGE == "mean":
             parts = [torch.stack(parts).mean(0)]
         if options.STYLE != "none":
-            parts.append(batch.features if options.STYLE == "image" else self.batch_style.expand(len(batch), -1))
+            parts.append(self._style_of(batch))
         return torch.cat(parts, dim=1)
+
+    def _style_of(self, batch: Batch) -> Tensor:
+        """Each image's style μ, [N, E]."""
+        if self.options.STYLE == "transductive":
+            return self.batch_style.expand(len(batch), -1)
+        if self.options.STYLE == "image":
+            return batch.features
+        return torch.where(self.images_seen > 0, self.batch_style, batch.features)  # the global model has seen none
 
     def _common_width(self, widths: list[int]) -> int:
         if len(set(widths)) > 1:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt
 from fed.trainers.common import ContextTrainer, class_texts, initial_context
@@ -40,6 +41,13 @@ class FedOTP(ContextTrainer):
 
     def differentiated_prompt(self, classes: Classes) -> Prompt:
         return Prompt(torch.stack([self.ctx, self.local_ctx]), class_texts(classes))
+
+    def features_of_classes(self, classes: Classes) -> Tensor:
+        return F.normalize(self.learned_class_features(classes).mean(0), dim=-1)
+
+    def make_global(self) -> None:
+        """The paper defines no global model. Ours has the global prompt in the local one's place."""
+        self.local_ctx.copy_(self.ctx)
 
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
         options = self.options

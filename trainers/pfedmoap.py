@@ -5,17 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, UserError
-from fed.federation.messages import Message
-from fed.federation.server import FedAvg
+from fed import TRAINER_REGISTRY, Batch, Classes, Option, Prompt, Server, Upload, UserError
 from fed.trainers.common import ContextTrainer, class_texts, initial_context
-from fed.utils.seeding import generator
-from fed.utils.tensor_files import Tensors
 
 __all__ = ["pFedMoAP"]
 
 _SCORE_SCALE = 10  # the reference code scales attention scores by this, in place of 1/√d
-_POOL = "pool/"  # the prefix of the clients' contexts in the server's checkpoint
+_POOL = "pool/"  # the prefix of the clients' contexts in the server's memory
 
 
 @TRAINER_REGISTRY.register()
@@ -66,6 +62,10 @@ class pFedMoAP(ContextTrainer):
     def differentiated_prompt(self, classes: Classes) -> Prompt:
         return Prompt(self.ctx, class_texts(classes))
 
+    def features_of_classes(self, classes: Classes) -> Tensor:
+        """Those of the client's own prompt. The mixture's differ from image to image."""
+        return self.learned_class_features(classes)
+
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
         own, others = self.learned_class_features(classes), self._frozen_experts(classes)
         own_cosines = batch.features @ own.T
@@ -86,9 +86,11 @@ class pFedMoAP(ContextTrainer):
     def own_learning_rates(self) -> dict[str, float]:
         return {"gate": self.options.GATE_LR}
 
-    def make_server(self, shared: Tensors, by_size: bool, seed: int) -> FedAvg:
-        selection_seed = seed if self.options.SELECT == "random" else None
-        return _ExpertPool(shared, by_size, len(self.experts), selection_seed)
+    def server(self) -> Server:
+        return _ExpertPool()
+
+    def make_global(self) -> None:
+        """The averaged context with no experts, which is how a client starts its first round."""
 
 
 class _Gate(nn.Module):
@@ -107,49 +109,27 @@ class _Gate(nn.Module):
         return self.output(torch.einsum("bche,echd->bchd", weights, value).flatten(2))
 
 
-class _ExpertPool(FedAvg):
+class _ExpertPool(Server):
     """A server that also keeps every client's latest context, and sends each client some of the others'.
 
     The pool changes only between rounds, so the order in which clients train cannot matter.
-
-    Args:
-        shared, by_size: as for `FedAvg`.
-        downloads: how many other clients' contexts a client gets.
-        seed: for choosing them at random. With None, the nearest to the client's own are chosen.
     """
 
-    def __init__(self, shared: Tensors, by_size: bool, downloads: int, seed: int | None) -> None:
-        super().__init__(shared, by_size)
-        self._downloads, self._seed = downloads, seed
-        self._pool: Tensors = {}
-        self._rounds = 0
+    def receive(self, uploads: Mapping[str, Upload]) -> None:
+        self.memory |= {_POOL + client: upload.tensors["ctx"] for client, upload in uploads.items()}
 
-    def send(self, client: str) -> Tensors:
-        if client not in self._pool:
+    def send(self, client: str) -> dict[str, Tensor]:
+        if (own := self.memory.get(_POOL + client)) is None:
             return self.shared
-        own, others = self._pool[client], sorted(set(self._pool) - {client})
-        if self._seed is None:
-            others.sort(key=lambda other: self._pool[other].dist(own).item())
+        others = [self.memory[key] for key in sorted(self.memory) if key.startswith(_POOL) and key != _POOL + client]
+        if self.options.SELECT == "nearest":
+            others.sort(key=lambda other: other.dist(own).item())
         else:
-            generator(self._seed, "experts", client, self._rounds).shuffle(others)
-        chosen = [self._pool[other] for other in others[: self._downloads]]
-        padding = [torch.zeros_like(own)] * (self._downloads - len(chosen))
-        experts = torch.stack(chosen + padding)
-        return self.shared | {"experts": experts, "expert_count": torch.tensor(len(chosen))}
+            others = [others[at] for at in self.generator("experts", client, self.round - 1).permutation(len(others))]
+        room = self.options.EXPERTS - 1
+        experts = torch.stack([*others, *[torch.zeros_like(own)] * room][:room])
+        return self.shared | {"experts": experts, "expert_count": torch.tensor(min(len(others), room))}
 
-    def deploy(self, client: str) -> Tensors:
+    def deploy(self, client: str) -> dict[str, Tensor]:
         """The client's own last upload, not the average, since that is the context that its gate has learned to mix."""
-        return {"ctx": self._pool[client]} if client in self._pool else self.shared
-
-    def merge(self, uploads: Mapping[str, Message]) -> None:
-        super().merge(uploads)
-        self._pool |= {client: upload.tensors["ctx"].cpu() for client, upload in uploads.items()}
-        self._rounds += 1
-
-    def state(self) -> Tensors:
-        pool = {f"{_POOL}{client}": context for client, context in self._pool.items()}
-        return self.shared | pool | {"rounds": torch.tensor(self._rounds)}
-
-    def restore(self, state: Tensors) -> None:
-        self.shared, self._rounds = {"ctx": state["ctx"]}, int(state["rounds"])
-        self._pool = {key.removeprefix(_POOL): context for key, context in state.items() if key.startswith(_POOL)}
+        return {"ctx": self.memory.get(_POOL + client, self.shared["ctx"])}

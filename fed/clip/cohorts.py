@@ -1,51 +1,54 @@
 """Lets many clients share one call of the text tower.
 
-One client's step is too small to fill a GPU. So a client's work is written as a `Routine`: a generator that yields
-a prompt when it needs class features. `together` serves all waiting routines with one forward and one backward pass.
-Each routine keeps its own loop, loss, optimiser and random state, and is written as if it ran alone.
+One client's step is too small to fill a GPU. So `together` runs each client's work in a greenlet, which pauses in
+`through_tower`, and serves all that wait there with one forward and one backward pass. Only one runs at a time, in a
+fixed order. Each keeps its own loop, loss, optimiser and random state, and is written as if it ran alone.
 """
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from greenlet import getcurrent, greenlet
 from torch import Tensor
 
 from fed.clip.text import Prompt, TextEncoder
 
 Result = TypeVar("Result")
-Routine = Generator[Prompt | None, Any, Result]
 
 
-def through_tower(prompt: Prompt, use: Callable[[Tensor], Result]) -> Routine[Result]:
+def through_tower(text: TextEncoder, prompt: Prompt, use: Callable[[Tensor], Result]) -> Result:
     """Call `use` on the prompt's class features, [C, E] or [B, C, E], and return its result.
 
     If `use` calls `backward`, the gradient has reached the prompt's tensors by the time this returns.
     """
-    features = yield prompt
-    result = use(features)
-    yield prompt  # wait for the shared backward pass
+    if not isinstance(task := getcurrent(), _Task):
+        return alone(text, partial(through_tower, text, prompt, use))
+    result = use(task.pause(prompt))
+    task.pause(prompt)  # wait for the shared backward pass
     return result
 
 
-def wait_for_others() -> Routine[None]:
-    """Pause until every other routine has also paused here, or has finished."""
-    yield None
+def wait_for_others() -> None:
+    """Pause until the rest of the cohort has also paused here, or has finished."""
+    if isinstance(task := getcurrent(), _Task):
+        task.pause(None)
 
 
-def alone(text: TextEncoder, routine: Routine[Result]) -> Result:
-    """Run one routine to its end, and return its result."""
-    return together(text, [routine])[0]
+def alone(text: TextEncoder, work: Callable[[], Result]) -> Result:
+    """Do this work in a cohort of its own, even when called from within another."""
+    return together(text, [work])[0]
 
 
-def together(text: TextEncoder, routines: Sequence[Routine[Result]]) -> list[Result]:
-    """Run the routines to their ends, encoding their prompts in shared calls. Returns their results in order."""
-    tasks = [_Task(routine, has_company=len(routines) > 1) for routine in routines]
+def together(text: TextEncoder, works: Sequence[Callable[[], Result]]) -> list[Result]:
+    """Do all the works, encoding their prompts in shared calls. Returns their results in order."""
+    tasks = [_Task(work, has_company=len(works) > 1) for work in works]
     with ExitStack() as ending:
         for task in tasks:
             ending.callback(task.close)
-        while unfinished := [task for task in tasks if not task.is_done]:
+        while unfinished := [task for task in tasks if not task.dead]:
             for task in unfinished:
                 task.resume()
             while waiting := {task: task.prompt for task in unfinished if task.prompt is not None}:
@@ -53,7 +56,7 @@ def together(text: TextEncoder, routines: Sequence[Routine[Result]]) -> list[Res
     return [task.result for task in tasks]
 
 
-def _serve(text: TextEncoder, waiting: "dict[_Task[Result], Prompt]") -> None:
+def _serve(text: TextEncoder, waiting: "dict[_Task, Prompt]") -> None:
     """One forward pass for all waiting tasks, then each task's own loss, then one backward pass."""
     with torch.enable_grad():
         features = text.encode_each(list(waiting.values()))
@@ -67,7 +70,7 @@ def _serve(text: TextEncoder, waiting: "dict[_Task[Result], Prompt]") -> None:
 
 
 class _TorchState(NamedTuple):
-    """Torch's global gradient mode and random state, of which each routine needs its own copy."""
+    """Torch's global gradient mode and random state, of which each task needs its own copy."""
 
     has_gradients: bool
     cpu_random: Tensor
@@ -85,27 +88,31 @@ class _TorchState(NamedTuple):
             torch.cuda.set_rng_state(self.gpu_random)
 
 
-class _Task(Generic[Result]):
-    """A running routine. `prompt` is what it is waiting to have encoded, if anything."""
+class _Task(greenlet):
+    """One client's work. `prompt` is what it is waiting to have encoded, if anything."""
 
-    result: Result
-
-    def __init__(self, routine: Routine[Result], has_company: bool) -> None:
-        self._routine, self._state = routine, _TorchState.now()
-        self._turn = self._in_own_state if has_company else nullcontext
+    def __init__(self, work: Callable[[], Any], has_company: bool) -> None:
+        super().__init__()
+        self._work, self._state, self._has_company = work, _TorchState.now(), has_company
         self.prompt: Prompt | None = None
-        self.is_done = False
+
+    def run(self, _: None) -> None:
+        self.result = self._work()
+
+    def pause(self, prompt: Prompt | None) -> Any:
+        """Called by the work. Returns what `resume` is given."""
+        assert self.parent is not None
+        return self.parent.switch(prompt)
 
     def resume(self, features: Tensor | None = None) -> None:
-        with self._turn():
-            try:
-                self.prompt = self._routine.send(features)
-            except StopIteration as end:
-                self.prompt, self.result, self.is_done = None, end.value, True
+        with self._in_own_state() if self._has_company else nullcontext():
+            self.prompt = self.switch(features)
 
     def close(self) -> None:
-        with self._turn():
-            self._routine.close()
+        """Unwind work that another task's error has left paused."""
+        if self:
+            with self._in_own_state():
+                self.throw()
 
     @contextmanager
     def _in_own_state(self) -> Iterator[None]:

@@ -39,6 +39,17 @@ def decode(content: bytes) -> Image.Image:
     return _as_shown(_opened(content))
 
 
+def pixels_of(image: Image.Image | np.ndarray) -> np.ndarray:
+    """An image in memory as `decode` would show it, uint8 [H, W, 3]. Raises one of `FAILURES` if it is unusable."""
+    if isinstance(image, np.ndarray):
+        if image.dtype != np.uint8 or not (image.ndim == 2 or (image.ndim == 3 and image.shape[2] in (3, 4))):
+            found = f"{image.dtype} {list(image.shape)}"
+            raise ValueError(f"it is {found}, and an array must be uint8 from 0 to 255: [H, W, 3], [H, W, 4] or [H, W]")
+        image = Image.fromarray(image)
+    _check_size(image)
+    return np.asarray(_as_shown(image.copy()))
+
+
 def _as_shown(image: Image.Image) -> Image.Image:
     image.load()
     with suppress(*FAILURES):  # if the EXIF block is damaged, leave the image unrotated, as viewers do
@@ -64,11 +75,17 @@ def _opened(content: bytes) -> Image.Image:
         raise ValueError(cause) from error
     except Image.DecompressionBombError as error:
         raise ValueError(f"it is past the limit of {Image.MAX_IMAGE_PIXELS:,} pixels") from error
+    _check_size(image)
+    return image
+
+
+def _check_size(image: Image.Image) -> None:
+    if not min(image.size):
+        raise ValueError("it has no pixels")
     if image.width * image.height > MOST_PIXELS:
         raise ValueError(f"its {image.width} × {image.height} are past the limit of {MOST_PIXELS:,} pixels")
     if max(image.size) > MOST_ELONGATION * min(image.size):
         raise ValueError(f"its sides, {image.width} and {image.height}, are past the limit of {MOST_ELONGATION:,} to 1")
-    return image
 
 
 def _eight_bits(values: np.ndarray) -> Image.Image:

@@ -48,10 +48,10 @@ class Corruption:
 
 @dataclass(frozen=True)
 class Picture:
-    """An image that is decoded only on demand. `source` is its file, or its pixels as uint8 [H, W, 3]."""
+    """An image that is decoded only on demand. `source` is its file, a file's bytes, or uint8 [H, W, 3]."""
 
     identity: str  # a hash of the content
-    source: str | np.ndarray = field(compare=False, repr=False)
+    source: str | bytes | np.ndarray = field(compare=False, repr=False)
     corruption: Corruption | None = None
 
     @classmethod
@@ -67,6 +67,15 @@ class Picture:
             decoding.check(content)
         return cls(_hash(content), datum.impath)
 
+    @classmethod
+    def in_memory(cls, image: Image.Image | np.ndarray | bytes, name: str) -> "Picture":
+        """Check and hash an image that has no file. Raises a UserError, with this `name`, if it cannot be read."""
+        with _naming(name):
+            if not isinstance(image, bytes):
+                return cls.of(Datum(pixels=decoding.pixels_of(image)))
+            decoding.check(image)
+        return cls(_hash(image), image)
+
     def corrupted(self, corruption: Corruption) -> "Picture":
         """The same image, to be rendered with this corruption."""
         return Picture(self.identity, self.source, corruption)
@@ -78,7 +87,10 @@ class Picture:
 
     def render(self) -> Image.Image:
         """The RGB image before the backbone's preprocessing, corrupted if it has a corruption."""
-        image = self._decode(self.source) if isinstance(self.source, str) else Image.fromarray(self.source)
+        if isinstance(self.source, np.ndarray):
+            image = Image.fromarray(self.source)
+        else:
+            image = self._decode(self.source) if isinstance(self.source, str) else decoding.decode(self.source)
         return self.corruption.apply(image, self.identity) if self.corruption else image
 
     def _decode(self, path: str) -> Image.Image:

@@ -1,4 +1,4 @@
 """The protocols that make clients and test sets, the one evaluator, its metrics, and a run's table."""
 
 # The modules that other packages may import.
-__all__ = ["by_image", "federation", "metrics", "protocols", "scoring", "table"]
+__all__ = ["by_image", "federation", "held_out", "metrics", "protocols", "scoring", "scoring_client", "table", "trial"]

@@ -6,6 +6,8 @@ from typing import Any
 
 from tabulate import tabulate
 
+Accuracies = Mapping[str, Mapping[str, float]]  # by row and column
+
 _HEADINGS = {"ori": "Ori", "corr": "Corr", "ooc": "OoC", "mix": "Mix", "avg": "Avg", "hm": "HM"} | {
     column: column.capitalize() for column in ("accuracy", "local", "base", "new", "a", "v2", "r")
 }
@@ -18,25 +20,32 @@ def heading(column: str) -> str:
 
 def table(results: Mapping[str, Any]) -> str:
     """The table that a run prints, from its results.json."""
-    clients, datasets = results["num_clients"], results["datasets"]
-    parts = [
-        f"\n{results['dataset']}, backbone {results['backbone']}, {results['protocol']} protocol, "
+    laid_out = [rows(corner, methods) for corner, methods in parts(results)]
+    return "\n\n".join([f"\n{title(results)}", *laid_out, "\n".join(results["notes"])])
+
+
+def title(results: Mapping[str, Any]) -> str:
+    """The two lines above the table."""
+    clients = results["num_clients"]
+    return (
+        f"{results['dataset']}, backbone {results['backbone']}, {results['protocol']} protocol, "
         f"{results['split']} split, seed {results['seed']}\n"
         f"Top-1 accuracy in per cent{f', {clients} clients' if clients > 1 else ''}"
-    ]
-    if len(datasets) > 1:
-        parts += [_rows(title, methods) for title, methods in datasets.items()]
-    parts.append(_rows(f"Mean of {len(datasets)}" if len(datasets) > 1 else "Method", results["methods"]))
-    return "\n\n".join([*parts, "\n".join(results["notes"])])
-
-
-def _rows(corner: str, methods: Mapping[str, Mapping[str, float]]) -> str:
-    columns = next(iter(methods.values()))
-    return tabulate(
-        [[method, *scores.values()] for method, scores in methods.items()],
-        [corner, *map(heading, columns)],
-        floatfmt=".2f",
     )
+
+
+def parts(results: Mapping[str, Any]) -> list[tuple[str, Accuracies]]:
+    """Each part of the table under its first heading. With several datasets, each has one, and their mean is last."""
+    if len(datasets := results["datasets"]) > 1:
+        return [*datasets.items(), (f"Mean of {len(datasets)}", results["methods"])]
+    return [("Method", results["methods"])]
+
+
+def rows(corner: str, methods: Accuracies, style: str = "simple") -> str:
+    """One part, in a format of `tabulate`."""
+    columns = next(iter(methods.values()))
+    cells = [[method, *scores.values()] for method, scores in methods.items()]
+    return str(tabulate(cells, [corner, *map(heading, columns)], style, floatfmt=".2f"))
 
 
 def closing_lines(results: Mapping[str, Any]) -> str:

@@ -2,7 +2,9 @@
 
 # The modules that other packages may import.
 __all__ = [
+    "checks",
     "client",
+    "coordinator",
     "in_process",
     "loop",
     "messages",

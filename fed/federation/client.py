@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from fed.clip.batch import Batch
-from fed.clip.cohorts import Routine, wait_for_others
+from fed.clip.cohorts import wait_for_others
 from fed.clip.features import ImageFeatures
 from fed.data.images import Picture
 from fed.data.streams import Example
 from fed.data.views import Augmentation, View
+from fed.federation.checks import title
 from fed.federation.messages import Message
 from fed.federation.optimisation import Optimisation, state_of
 from fed.federation.state import KeptState, State
@@ -42,8 +43,6 @@ class ClientSetup:
 
 class Client:
     """Answers the server's messages, each by the method that the message's verb names.
-
-    The methods that take gradient steps are routines, so that several clients can share calls of the text tower.
 
     Args:
         folder: where its state is stored.
@@ -78,19 +77,23 @@ class Client:
         """Its reply, if an earlier attempt has done this work already."""
         return Message() if verb == "personalise" and self._personalised_file.exists() else None
 
-    def fit(self, message: Message) -> Routine[Message]:
-        """Train from the shared tensors received, and upload the result."""
+    def fit(self, message: Message) -> Message:
+        """Train from the tensors received, and upload the result: the shared tensors, or else the method's sums."""
         asked, state = message.values, self.state.get()
-        with self.setup.pool.lent(self.setup.seed) as pool:
+        occasion, report, kept = f"round {asked['round']}", dict[str, object](examples=self.size), state.optimiser
+        with self.setup.pool.lent(self.setup.seed) as pool, pool.in_round(asked["round"]) as logged:
             pool.load(state.personal | message.tensors)
-            occasion, anchor = f"round {asked['round']}", pool.shared() if self.setup.prox_mu else {}
-            loss, kept = yield from self.take_steps(
-                asked["epochs"], asked["lr"], state.optimiser, occasion, anchor, pool
-            )
-            shared, personal = pool.shared(), pool.personal()
-        yield from wait_for_others()  # a cohort that runs out of memory starts again, so no state may change yet
+            anchor = pool.shared() if self.setup.prox_mu else {}
+            self._act(pool, "start_round", occasion)
+            if pool.learns_from_sums:
+                sums = self._summarise(pool, occasion)
+            else:
+                report["loss"], kept = self.take_steps(asked["epochs"], asked["lr"], kept, occasion, anchor, pool)
+            self._act(pool, "end_round", occasion)
+            upload, personal = sums if pool.learns_from_sums else pool.shared(), pool.personal()
+        wait_for_others()  # a cohort that runs out of memory starts again, so no state may change yet
         self.state.put(State(personal, kept), asked["round"])
-        return Message(shared, {"examples": self.size, "loss": loss})
+        return Message(upload, report | ({"logged": logged} if logged else {}))
 
     def trained(self, shared: Tensors) -> Tensors:
         """Its whole model: these shared tensors and its personal ones.
@@ -98,20 +101,20 @@ class Client:
         If no round has drawn this client, the trainer first observes its images, as it would have in training.
         """
         if self.state.round or not self.setup.pool.initial_personal:
-            return shared | self.personal
+            return self.personal | shared
         with self.setup.pool.lent(self.setup.seed) as pool:
-            pool.load(shared | self.personal)
+            pool.load(self.personal | shared)
             pool.trainer.train()
             pool.trainer.observe(self.images)
             write_tensors(self.folder / UNTRAINED, pool.personal())  # for predictions, which have no images to observe
-            return shared | pool.personal()
+            return pool.personal() | shared
 
-    def personalise(self, message: Message) -> Routine[Message]:
+    def personalise(self, message: Message) -> Message:
         """Fine-tune a copy of everything with a new optimiser. The result stays here."""
         start = self.trained(message.tensors)
         with self.setup.pool.lent(self.setup.seed) as pool:
             pool.load(start)
-            yield from self.take_steps(message.values["epochs"], message.values["lr"], {}, "fine-tuning", {}, pool)
+            self.take_steps(message.values["epochs"], message.values["lr"], {}, "fine-tuning", {}, pool)
             write_tensors(self._personalised_file, pool.shared() | pool.personal())
         return Message()
 
@@ -128,13 +131,13 @@ class Client:
 
     def take_steps(
         self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors, pool: TrainerPool
-    ) -> Routine[tuple[float, Tensors]]:
-        """Train `model`, and return the mean loss and the optimiser's new state.
+    ) -> tuple[float, Tensors]:
+        """Train the model in `pool`, and return the mean loss and the optimiser's new state.
 
         `occasion` seeds the order of the images. FedProx pulls the parameters towards those in `anchor`.
         """
         optimisation, seed = self.setup.optimisation, self.setup.seed
-        optimiser = optimisation.optimiser(pool.parameters, lr, optimiser_state, pool.trainer.own_learning_rates())
+        optimiser = optimisation.optimiser(pool.parameters, lr, optimiser_state, pool.own_learning_rates())
         rng = generator(seed, "order", self.name, occasion)
         orders = [torch.from_numpy(rng.permutation(self.size)).to(self.clip.device) for _ in range(epochs)]
         steps = [(epoch, rows) for epoch, order in enumerate(orders) for rows in optimisation.batches(order)]
@@ -143,22 +146,40 @@ class Client:
             for epoch, rows in progress(f"Client {self.name}", "step", steps, delay=2) if is_first else steps:
                 optimiser.zero_grad()
                 batch = self._batch(rows, f"{occasion}, epoch {epoch}")
-                losses.append((yield from pool.differentiating(self.classes, batch, self.labels[rows])))
+                losses.append(pool.backward(self.classes, batch, self.labels[rows]))
                 if anchor:
                     distances = [(pool.parameters[name] - at).square().sum() for name, at in anchor.items()]
                     (self.setup.prox_mu / 2 * torch.stack(distances).sum()).backward()
+                pool.trainer.before_step(self.classes, batch, self.labels[rows])
                 optimiser.step()
-        yield from wait_for_others()  # reading the loss waits for the device, so let the others queue their steps
+        wait_for_others()  # reading the loss waits for the device, so let the others queue their steps
         mean_loss = torch.stack(losses).mean()
         if not all(tensor.isfinite().all() for tensor in (mean_loss, *pool.parameters.values())):
             raise self.diverged_error(occasion, lr)
         return mean_loss.item(), state_of(optimiser, pool.parameters)
 
     def diverged_error(self, occasion: str, lr: float) -> UserError:
+        pool = self.setup.pool
+        hooks = title(pool.trainer, "loss") + (" or its before_step" if pool.defines("before_step") else "")
         return UserError(
-            f"the loss of client {self.name} became NaN in {occasion}, at a rate of {lr:g}; the last good "
+            f"{hooks} became NaN on client {self.name} in {occasion}, at a rate of {lr:g}; the last good "
             "checkpoint is kept. Start a new run with a lower OPTIM.LR or FED.FINETUNE_LR"
         )
+
+    def _act(self, pool: TrainerPool, hook: str, occasion: str) -> None:
+        if pool.defines(hook):
+            with seeded_torch(self.setup.seed, hook, self.name, occasion):
+                pool.trainer.train()
+                pool.act(hook, self.classes, self.images[:], self.labels.clone())
+
+    def _summarise(self, pool: TrainerPool, occasion: str) -> Tensors:
+        """The sums to upload. A client that trains alone solves its own, and uploads none."""
+        with seeded_torch(self.setup.seed, "summarise", self.name, occasion):
+            sums = pool.sums(self.classes, self.images[:], self.labels.clone())
+            if pool.mode != "local":
+                return sums
+            pool.solve([sums])
+        return {}
 
     def _batch(self, rows: Tensor, epoch: str) -> Batch:
         if augmentation := self.setup.augmentation:

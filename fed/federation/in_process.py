@@ -1,9 +1,9 @@
 """The back end that simulates all clients in this process, on one backbone."""
 
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from functools import partial
 
-from fed.clip.cohorts import Routine, together
+from fed.clip.cohorts import together
 from fed.federation.client import Client
 from fed.federation.messages import Message
 from fed.utils.progress import progress
@@ -63,11 +63,5 @@ def _ask_first_cohort(waiting: list[Client], verb: str, messages: Mapping[str, M
     kept = {name: reply for name, client in cohort.items() if (reply := client.kept_reply(verb, messages[name]))}
     if len(kept) == len(cohort):
         return kept
-    routines = [_answering(client, verb, messages[name]) for name, client in cohort.items()]
-    return dict(zip(cohort, together(waiting[0].clip.text, routines), strict=True))
-
-
-def _answering(client: Client, verb: str, message: Message) -> Routine[Message]:
-    """The client's answer as a routine, whether its method is a routine or a plain call."""
-    reply = getattr(client, verb)(message)
-    return (yield from reply) if isinstance(reply, Generator) else reply
+    answering = [partial(getattr(client, verb), messages[name]) for name, client in cohort.items()]
+    return dict(zip(cohort, together(waiting[0].clip.text, answering), strict=True))

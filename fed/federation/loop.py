@@ -1,14 +1,16 @@
 """The one round loop. It knows its clients only through messages."""
 
 import logging
+import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fed.federation.coordinator import Coordinator
 from fed.federation.messages import Message, Transport
-from fed.federation.server import FedAvg
 from fed.utils.errors import UserError
 from fed.utils.progress import progress
 from fed.utils.seeding import generator
@@ -16,7 +18,7 @@ from fed.utils.tensor_files import read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
 
-Round = dict[str, Any]  # its number, rate, mean loss, clients and bytes uploaded, and what a watcher added
+Round = dict[str, Any]  # its number, rate, mean loss, logged values, clients and bytes, and what a watcher added
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,11 @@ class Schedule:
 
 
 def run_rounds(
-    server: FedAvg, transport: Transport, schedule: Schedule, checkpoint: Path, watch: Callable[[Round], Round] = dict
+    server: Coordinator,
+    transport: Transport,
+    schedule: Schedule,
+    checkpoint: Path,
+    watch: Callable[[Round], Round] = dict,
 ) -> list[Round]:
     """Train to the last round, from the checkpoint if there is one, and return the record of every round.
 
@@ -63,6 +69,7 @@ def run_rounds(
         fraction = 1.0 if schedule.all_start and number == 1 else schedule.fraction
         selected = select(transport.clients, fraction, schedule.seed, number)
         selected = _replacing(transport.away, selected, transport.clients, schedule.seed, number)
+        server.start(number)
         uploads = transport.call("fit", {client: Message(server.send(client), orders) for client in selected})
         if not uploads:
             raise UserError(f"no client answered in round {number}; run the same command to carry on")
@@ -82,7 +89,7 @@ def rounds_done(checkpoint: Path) -> int:
     return len(read_tensors(checkpoint)[1]["history"]) if checkpoint.exists() else 0
 
 
-def write_checkpoint(checkpoint: Path, server: FedAvg, history: list[Round], clients: dict[str, int]) -> None:
+def write_checkpoint(checkpoint: Path, server: Coordinator, history: list[Round], clients: dict[str, int]) -> None:
     """`clients` gives, for each client, the round after which it stored its state."""
     write_tensors(checkpoint, server.state(), {"history": history, "clients": clients})
 
@@ -106,27 +113,37 @@ def _replacing(away: list[str], selected: list[str], clients: list[str], seed: i
 
 def _record(orders: dict[str, Any], uploads: dict[str, Message]) -> Round:
     reports = [upload.values for upload in uploads.values()]
-    examples = sum(report["examples"] for report in reports)
-    losses = [report["loss"] * report["examples"] for report in reports if "loss" in report]  # a site sends no loss
+    losses = [(report["loss"], report["examples"]) for report in reports if "loss" in report]  # a site sends no loss
+    logged = defaultdict(list)
+    for report in reports:
+        for name, value in report.get("logged", {}).items():
+            logged[name].append((value, report["examples"]))
     return {
         "round": orders["round"],
         "lr": orders["lr"],
-        **({"loss": sum(losses) / examples} if losses else {}),
+        **({"loss": _mean(losses)} if losses else {}),
+        **({"logged": {name: _mean(values) for name, values in logged.items()}} if logged else {}),
         "clients": len(uploads),
         "bytes": sum(tensor.nbytes for upload in uploads.values() for tensor in upload.tensors.values()),
     }
 
 
-def _save(server: FedAvg, transport: Transport, history: list[Round], checkpoint: Path) -> None:
+def _mean(weighted: list[tuple[float, int]]) -> float | None:
+    """The weighted mean, or None if it is not finite, since JSON has no such number."""
+    mean = sum(value * weight for value, weight in weighted) / sum(weight for _, weight in weighted)
+    return mean if math.isfinite(mean) else None
+
+
+def _save(server: Coordinator, transport: Transport, history: list[Round], checkpoint: Path) -> None:
     """The server's file is written last and names each client's file, so a kill at any moment leaves a whole set."""
     replies = transport.call("save", dict.fromkeys(transport.clients, Message()))
     clients = {client: reply.values["round"] for client, reply in replies.items()}
     write_checkpoint(checkpoint, server, history, clients)
 
 
-def restore_checkpoint(server: FedAvg, transport: Transport, checkpoint: Path) -> list[Round]:
+def restore_checkpoint(server: Coordinator, transport: Transport, checkpoint: Path) -> list[Round]:
     """Put the server and the clients back as the checkpoint has them, and return the rounds done."""
     state, record = read_tensors(checkpoint)
-    server.restore(state)
+    server.restore(state, len(record["history"]))
     transport.call("restore", {client: Message(values={"round": at}) for client, at in record["clients"].items()})
     return record["history"]

@@ -2,48 +2,43 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
 
 import numpy as np
 import torch
 
-from fed.federation.messages import Message
-from fed.federation.server import FedAvg
+from fed.federation.server import Upload
 from fed.utils.errors import UserError
 from fed.utils.tensor_files import Tensors
 
 
-class NoisyAvg(FedAvg):
+class Noise:
     """DP-FedAvg (McMahan et al. 2018). Clients have equal weight, so none can move the sum by more than `clip`.
 
     Args:
-        shared: the initial values of the shared tensors, by name.
         clip: the norm to which each client's update is clipped, over all its tensors together.
         noise: the standard deviation of the noise added to the updates' sum, as a multiple of `clip`.
     """
 
-    def __init__(self, shared: Tensors, clip: float, noise: float) -> None:
-        super().__init__(shared)
+    def __init__(self, clip: float, noise: float) -> None:
         self._clip, self._noise = clip, noise
         self._rng = np.random.default_rng()  # from the system's entropy: whoever knew a seed could subtract the noise
 
-    def merge(self, uploads: Mapping[str, Message]) -> None:
-        """Move the shared tensors by the noisy mean of the clipped updates."""
-        before = self._flat(self.shared)
+    def aggregate(self, shared: Tensors, uploads: Mapping[str, Upload]) -> Tensors:
+        """The shared tensors, moved by the noisy mean of the clipped updates."""
+        before = _flat(shared, shared)
         total = torch.from_numpy(self._rng.normal(0, self._noise * self._clip, len(before)))
-        for client in sorted(uploads):
-            update = self._flat(uploads[client].tensors) - before
+        for upload in uploads.values():
+            update = _flat(upload.tensors, shared) - before
             total += update / max(1.0, update.norm().item() / self._clip)
-        parts = (before + total / len(uploads)).split([tensor.numel() for tensor in self.shared.values()])
-        self.shared = {
-            name: part.view_as(tensor).to(tensor)
-            for (name, tensor), part in zip(self.shared.items(), parts, strict=True)
-        }
+        parts = (before + total / len(uploads)).split([tensor.numel() for tensor in shared.values()])
+        return {name: part.view_as(like).to(like) for (name, like), part in zip(shared.items(), parts, strict=True)}
 
-    def _flat(self, tensors: Tensors) -> torch.Tensor:
-        """The shared tensors among these, as one vector of doubles on the CPU."""
-        return torch.cat([tensors[name].flatten().to("cpu", torch.float64) for name in self.shared])
+
+def _flat(tensors: Tensors, names: Iterable[str]) -> torch.Tensor:
+    """These of the tensors, as one vector of doubles on the CPU."""
+    return torch.cat([tensors[name].flatten().to("cpu", torch.float64) for name in names])
 
 
 def epsilon(noise: float, rounds: int, delta: float) -> float:

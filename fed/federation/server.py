@@ -1,50 +1,78 @@
-"""The server's side of a round."""
+"""What a server defines: how it merges a round's uploads, and what it sends to each client."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from yacs.config import CfgNode
 
-from fed.federation.messages import Message
+from fed.settings.options import HasOptions
+from fed.utils.seeding import generator
 from fed.utils.tensor_files import Tensors
 
 
-class FedAvg:
-    """The server that averages the clients' uploads. A method with a server of its own extends this class.
+class Upload(NamedTuple):
+    """What one client sent in a round.
 
-    Args:
-        shared: the initial values of the shared tensors, by name.
-        by_size: whether to weigh each upload by its client's number of training images, or all equally.
+    Attributes:
+        tensors: its shared parameters after training, by name.
+        weight: its number of training images, or 1 if FED.WEIGHTS is equal.
     """
 
-    def __init__(self, shared: Tensors, by_size: bool = True) -> None:
-        self.shared = shared
-        self._by_size = by_size
+    tensors: Tensors
+    weight: float
+
+
+class Server(HasOptions):
+    """The server's side of a round. As it stands it is FedAvg, and a subclass overrides what differs.
+
+    A round calls `send` for each client that takes part, then `receive`, `aggregate` and `update`. A trainer returns
+    its own from `Trainer.server`. One in `SERVER_REGISTRY` is a rule that FED.SERVER can choose for any trainer.
+
+    Attributes:
+        shared: the current shared parameters, by name. After the last round they make the global model.
+        memory: tensors by any name, for whatever must last. Checkpoints hold this and `shared`, and nothing else.
+        options: the values of its config keys. A trainer's own server gets the trainer's.
+        round: the current round, from 1.
+        rounds: the number of rounds in all.
+        seed: the run's seed.
+    """
+
+    config_section = "SERVER"
+
+    shared: Tensors
+    memory: Tensors
+    options: CfgNode
+    round: int
+    rounds: int
+    seed: int
 
     def send(self, client: str) -> Tensors:
-        """The tensors that this client starts a round from."""
+        """The tensors that this client starts a round from: all shared ones, and any of its personal ones."""
         return self.shared
 
-    def deploy(self, client: str) -> Tensors:
-        """The tensors that this client is fine-tuned and tested with, after the last round."""
-        return self.shared
+    def receive(self, uploads: Mapping[str, Upload]) -> None:
+        """Look at the round's uploads, by client name, and keep in `memory` what will be needed."""
 
-    def state(self) -> Tensors:
-        """All that a checkpoint must hold for `restore` to carry on from here."""
-        return self.shared
-
-    def restore(self, state: Tensors) -> None:
-        """Carry on from what `state` returned."""
-        self.shared = state
-
-    def merge(self, uploads: Mapping[str, Message]) -> None:
-        """Replace the shared tensors by the weighted mean of a round's uploads, which are keyed by client name."""
-        # In name order, so that the sum's rounding does not depend on who answered first.
-        ordered = [uploads[client] for client in sorted(uploads)]
-        weights = [upload.values["examples"] if self._by_size else 1 for upload in ordered]
-        merged = {}
+    def aggregate(self, uploads: Mapping[str, Upload]) -> Tensors:
+        """Reduce the round's uploads to one value for each shared tensor. By default, their weighted mean."""
+        weights, means = sum(upload.weight for upload in uploads.values()), {}
         for name, tensor in self.shared.items():
             total = torch.zeros_like(tensor, dtype=torch.float64)
-            for upload, weight in zip(ordered, weights, strict=True):
-                total.add_(upload.tensors[name].to(total), alpha=weight)
-            merged[name] = (total / sum(weights)).to(tensor.dtype)
-        self.shared = merged
+            for upload in uploads.values():
+                total.add_(upload.tensors[name].to(total), alpha=upload.weight)
+            means[name] = (total / weights).to(tensor.dtype)
+        return means
+
+    def update(self, aggregate: Tensors) -> Tensors:
+        """The new shared tensors, from the round's aggregate. `self.shared` still holds the old ones."""
+        return aggregate
+
+    def deploy(self, client: str) -> Tensors:
+        """Like `send`, for the model that this client is validated, fine-tuned and tested with."""
+        return self.shared
+
+    def generator(self, *purpose: str | int) -> np.random.Generator:
+        """Random numbers that depend only on the seed and on `purpose`, so that a resumed run draws the same."""
+        return generator(self.seed, *purpose)

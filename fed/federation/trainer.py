@@ -5,8 +5,10 @@ In shapes, N counts images, C classes and M context tokens. D is the width of a 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 from yacs.config import CfgNode
@@ -14,8 +16,10 @@ from yacs.config import CfgNode
 from fed.clip.backbone import Backbone
 from fed.clip.batch import Batch
 from fed.clip.text import Prompt
-from fed.federation.server import FedAvg
+from fed.federation.checks import checked_tensor, described, title
+from fed.federation.server import Server
 from fed.settings.options import HasOptions, Option
+from fed.utils.errors import UserError
 from fed.utils.tensor_files import Tensors
 
 
@@ -44,14 +48,13 @@ class Trainer(HasOptions, nn.Module):
 
     A subclass makes its parameters in `build`, and defines `prompt` or `logits`. Parameters are shared through the
     server unless `personal` names them, and buffers never leave the client. A few instances serve all clients in turn,
-    so whatever must last belongs in a parameter or a buffer.
-
-    The members marked as the engine's are not yet for users, and may change. docs/extending.md shows the others.
+    so whatever must last beyond a round belongs in a parameter or a buffer.
 
     Args:
         clip: the frozen backbone.
         options: the values of this trainer's config keys, such as `options.N_CTX`.
         classnames: every class that some client trains on. Other classes may come at test time.
+        rounds: the number of rounds of training, or of epochs if it is centralised.
     """
 
     mode: ClassVar[str] = "federated"  # or "local" or "centralised"; FED.MODE overrides it
@@ -59,17 +62,15 @@ class Trainer(HasOptions, nn.Module):
     preset: ClassVar[dict[str, Any]] = {}  # config values that this method sets, unless the user sets them
     needs: tuple[str, ...] = ("features",)  # the parts of a `Batch` that it reads
     prompts_per_image = False  # if True, a step takes its images a few at a time, to bound the text tower's memory
-
-    # The remaining attributes are the engine's, and not yet for users.
-
+    exchanges: ClassVar[int] = 1  # the number of rounds, for a method that defines `summarise`
+    first_round_needs_all = False  # if True, every client trains in the first round, whatever FED.FRACTION is
     trains_as: ClassVar[str] = ""  # for a method that adds only test-time steps: the trainer whose training it uses
     coop_equivalent: ClassVar[str] = ""  # the trainer in CoOp's repository that gives the same logits from its tensors
     holds_from_other_clients = ""  # what a client's model holds of other clients', in words, for an export's warning
-    first_round_needs_all = False  # if True, every client trains in the first round, whatever FED.FRACTION is
-    # A class sets this if its `logits`, `loss` and `observe` get learned text features only from
+    # A class sets this if its `logits`, `loss`, `observe` and `features_of_classes` get learned text features only from
     # `learned_class_features`, so that clients can share one call. A subclass that overrides them must set it again.
     uses_learned_class_features = True
-    precomputed_class_features: Tensor | None = None  # set by the engine while it knows `learned_class_features`
+
     config_section = "TRAINER"
     common_options = {
         "LR": Option(
@@ -82,14 +83,21 @@ class Trainer(HasOptions, nn.Module):
             -1, at_least=1, help="a cap on one trainer's rounds or epochs; -1 is none. The table mentions it"
         ),
     }
+    # The engine sets these two.
+    precomputed_class_features: Tensor | None = None  # while it knows `learned_class_features`
+    logged_values: dict[str, list[Tensor]] | None = None  # during a round
 
-    def __init__(self, clip: Backbone, options: CfgNode, classnames: tuple[str, ...] = ()) -> None:
+    def __init__(self, clip: Backbone, options: CfgNode, classnames: tuple[str, ...] = (), rounds: int = 1) -> None:
         super().__init__()
         self.clip = clip
         self.options = options
         self.classnames = classnames
+        self.rounds = rounds
+        self.round = rounds  # the current round, from 1. In fine-tuning and scoring it is the last
         self.notes: list[str] = []  # lines to print under the table of results
         self.build()
+
+    # The model.
 
     def build(self) -> None:
         """Make the parameters and buffers. The engine seeds torch first, and moves them to the device afterwards."""
@@ -103,18 +111,31 @@ class Trainer(HasOptions, nn.Module):
     def prompt(self, classes: Classes) -> Prompt | None:
         """The prompt that gives one text feature per class, or None if the method has no such prompt.
 
-        Its context is [M, D], or [C, M, D] if each class has its own. Adapters start from this prompt.
+        Its context is [M, D], or [C, M, D] if each class has its own. Adapters tune a copy of this prompt.
         """
         return None
 
+    def features_of_classes(self, classes: Classes) -> Tensor:
+        """One unit vector for each class in the space of image features, [C, E]. By default, those of `prompt`."""
+        return self.learned_class_features(classes)
+
     def logits(self, classes: Classes, batch: Batch) -> Tensor:
-        """Class scores, [N, C]. By default, the scaled cosines between the images and the text features of `prompt`.
+        """Class scores, [N, C]. By default, the scaled cosines between the images and `features_of_classes`.
 
         Args:
             classes: the C classes to score.
             batch: N images, which may be one chunk of a larger batch.
         """
-        return self.clip.logit_scale * batch.features @ self.learned_class_features(classes).mT
+        return self.clip.logit_scale * batch.features @ self.features_of_classes(classes).mT
+
+    def make_global(self) -> None:
+        """Turn this instance into the global model, the same for every client. Gradients are off.
+
+        It holds the server's shared parameters, and its personal tensors are as `build` made them. A method that has
+        personal tensors and does not define this has no global model.
+        """
+
+    # Learning by gradient steps.
 
     def loss(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
         """The loss of each image, [N], which is cross-entropy by default. The engine takes the mean over all chunks.
@@ -124,15 +145,52 @@ class Trainer(HasOptions, nn.Module):
             batch: N images, which may be one chunk of a larger batch.
             labels: [N], as indices into `classes.names`.
         """
-        return F.cross_entropy(self.logits(classes, batch), labels, reduction="none")
+        logits = checked_logits(self.logits(classes, batch), self, classes, batch)
+        return F.cross_entropy(logits, labels, reduction="none")
 
-    # The remaining methods are the engine's, and not yet for users.
+    def before_step(self, classes: Classes, batch: Batch, labels: Tensor) -> None:
+        """Change the parameters' `grad`, which holds the gradient of this whole batch, before the optimiser's step."""
+
+    def own_learning_rates(self) -> dict[str, float]:
+        """Constant learning rates, by attribute name, for parameters or submodules that ignore the schedule."""
+        return {}
+
+    # Learning from sums, in place of gradient steps.
+
+    def summarise(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensors:
+        """Sums over all of a client's training images, by name, which it uploads in place of its parameters."""
+        raise NotImplementedError
+
+    def solve(self, sums: Tensors) -> None:
+        """Set the shared parameters in place, from all clients' sums added up in fp64. Gradients are off."""
+        raise NotImplementedError
+
+    # Rounds.
+
+    def start_round(self, classes: Classes, batch: Batch, labels: Tensor) -> None:
+        """Act after a client has loaded what the server sent. `batch` is all its training images. Gradients are off."""
+
+    def end_round(self, classes: Classes, batch: Batch, labels: Tensor) -> None:
+        """Like `start_round`, after the client's last step and before its upload."""
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Record a number, or one for each image. A round's mean goes into results.json and TensorBoard."""
+        if not (isinstance(name, str) and isinstance(value, Tensor | Real)):
+            raise UserError(f"{title(self, 'log')} was given {described(value)}; give it a name and a number or tensor")
+        if self.logged_values is not None:
+            self.logged_values.setdefault(name, []).append(torch.as_tensor(value).detach().flatten().float())
+
+    def server(self) -> Server:
+        """A new server for federated training."""
+        return Server()
+
+    # Sharing calls of the text tower.
 
     def differentiated_prompt(self, classes: Classes) -> Prompt:
         """The prompt that training differentiates. A method with no `prompt` for adapters may still define this."""
         if (prompt := self.prompt(classes)) is None:
-            raise NotImplementedError(f"{type(self).__name__} must define prompt() or logits()")
-        return prompt
+            raise UserError(f"{type(self).__name__} has no prompt; define prompt, features_of_classes or logits")
+        return checked_prompt(prompt, self, classes)
 
     def learned_class_features(self, classes: Classes) -> Tensor:
         """The unit text features of `differentiated_prompt`: [C, E], or [B, C, E] for a batch of B contexts.
@@ -142,14 +200,7 @@ class Trainer(HasOptions, nn.Module):
         known = self.precomputed_class_features
         return self.clip.text.encode(self.differentiated_prompt(classes)) if known is None else known
 
-    @classmethod
-    def can_share_text_calls(cls) -> bool:
-        """True if every class that supplies `logits`, `loss` or `observe` sets `uses_learned_class_features` itself."""
-        for method in ("logits", "loss", "observe"):
-            owner = next(base for base in cls.__mro__ if method in vars(base))
-            if "uses_learned_class_features" not in vars(owner):
-                return False
-        return True
+    # What the commands tell the user.
 
     @classmethod
     def offers_prompt(cls, options: CfgNode) -> bool:
@@ -164,10 +215,6 @@ class Trainer(HasOptions, nn.Module):
         prompt = self.prompt(classes)
         return {"the context": prompt.context} if prompt else {}
 
-    def own_learning_rates(self) -> dict[str, float]:
-        """Constant learning rates, by attribute name, for parameters or submodules that ignore the schedule."""
-        return {}
-
     def shape_advice(self, name: str, stored_shape: Sequence[int]) -> str:
         """What the user should change when a tensor in a checkpoint does not fit, for the end of an error message.
 
@@ -177,12 +224,20 @@ class Trainer(HasOptions, nn.Module):
         """
         return "use the backbone and settings that it was trained with"
 
-    def make_server(self, shared: Tensors, by_size: bool, seed: int) -> FedAvg:
-        """The server for federated training.
 
-        Args:
-            shared: the initial values of the shared parameters, by name.
-            by_size: whether to weigh each upload by its client's number of training images.
-            seed: the run's seed, for a server that draws at random.
-        """
-        return FedAvg(shared, by_size)
+def checked_logits(found: object, trainer: Trainer, classes: Classes, batch: Batch) -> Tensor:
+    """What the trainer's `logits` returned, if it has the right shape."""
+    shape = len(batch), len(classes.names)
+    return checked_tensor(found, title(trainer, "logits"), shape, "a score for each image and class")
+
+
+def checked_prompt(found: object, trainer: Trainer, classes: Classes) -> Prompt:
+    """What the trainer's `prompt` returned, if it is a prompt for these classes and this backbone."""
+    hook, width = title(trainer, "prompt"), trainer.clip.text.width
+    if not isinstance(found, Prompt):
+        raise UserError(f"{hook} returned {described(found)}; it must return a fed.Prompt, or None")
+    if not (isinstance(found.context, Tensor) and found.context.ndim > 1 and found.context.shape[-1] == width):
+        raise UserError(f"{hook} has {described(found.context)} as its context, which must be [tokens, {width}]")
+    if len(found.texts) != len(classes.names):
+        raise UserError(f"{hook} has {len(found.texts)} texts; give one for each of the {len(classes.names)} classes")
+    return found

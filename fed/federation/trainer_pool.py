@@ -1,8 +1,10 @@
 """A few copies of a trainer serve all clients: each loads its own tensors into one when its turn comes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
+from numbers import Real
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +12,12 @@ from yacs.config import CfgNode
 
 from fed.clip.backbone import Backbone
 from fed.clip.batch import Batch
-from fed.clip.cohorts import Routine, alone, through_tower
+from fed.clip.cohorts import through_tower
 from fed.clip.text import Prompt
-from fed.federation.server import FedAvg
-from fed.federation.trainer import Classes, Trainer
+from fed.federation.checks import checked_tensor, checked_tensors, described, overrides, title
+from fed.federation.server import Server
+from fed.federation.trainer import Classes, Trainer, checked_logits, checked_prompt
+from fed.utils.errors import UserError
 from fed.utils.progress import progress
 from fed.utils.seeding import seeded_torch
 from fed.utils.tensor_files import Tensors
@@ -26,11 +30,11 @@ _BYTES_OF_A_MATCH = 160  # for one patch and one class
 
 
 def seeded_trainer(
-    kind: type[Trainer], clip: Backbone, options: CfgNode, classnames: tuple[str, ...], seed: int
+    kind: type[Trainer], clip: Backbone, options: CfgNode, classnames: tuple[str, ...], seed: int, rounds: int
 ) -> Trainer:
     """A new trainer on the backbone's device, whose first weights follow from the seed."""
     with seeded_torch(seed, "initialisation"):
-        return kind(clip, options, classnames).to(clip.device)
+        return kind(clip, options, classnames, rounds).to(clip.device)
 
 
 class TrainerPool:
@@ -42,14 +46,18 @@ class TrainerPool:
     """
 
     def __init__(self, trainer: Trainer, mode: str, chunk: int = 0) -> None:
-        self.trainer, self._mode, self._chunk = trainer, mode, chunk
+        self.trainer, self.mode, self._chunk = trainer, mode, chunk
         self._idle = [self]
         self.parameters: dict[str, nn.Parameter] = {
             name: parameter for name, parameter in trainer.named_parameters() if parameter.requires_grad
         }
         everything = list(trainer.state_dict())
         if absent := set(trainer.personal) - {name.split(".")[0] for name in everything}:
-            raise ValueError(f"{type(trainer).__name__}.personal names {sorted(absent)}, which it does not have")
+            raise UserError(f"{title(trainer, 'personal')} names {sorted(absent)}; name attributes that `build` makes")
+        self.learns_from_sums = self.defines("summarise")
+        if self.learns_from_sums != self.defines("solve"):
+            raise UserError(f"{type(trainer).__name__} defines only one of summarise and solve; define both")
+        self._shares_text_calls = not self.learns_from_sums and _shares_text_calls(type(trainer))
         self._shared = {
             "centralised": everything,
             "local": [],
@@ -62,6 +70,14 @@ class TrainerPool:
     @property
     def initial_state(self) -> Tensors:
         return self.initial_shared | self.initial_personal
+
+    @property
+    def scores_by_prompt(self) -> bool:
+        """True if the logits are known to be the scaled cosines to the text features of `prompt`."""
+        return not any(map(self.defines, ("logits", "features_of_classes", "differentiated_prompt", "observe")))
+
+    def defines(self, hook: str) -> bool:
+        return overrides(self.trainer, Trainer, hook)
 
     def models_differ(self, personal_states: Iterable[Tensors]) -> bool:
         """Whether clients with these personal tensors have different models, so that no mean stands for them all."""
@@ -88,41 +104,142 @@ class TrainerPool:
     @torch.no_grad()
     def cohort_size(self, classes: Classes) -> int:
         """How many clients with these classes can share a call of the text tower."""
-        if not self.trainer.can_share_text_calls():
+        if not self._shares_text_calls:
             return 1
         room = self.trainer.clip.text.contexts_at_once(self.trainer.differentiated_prompt(classes))
         return min(room, self._chunk or room)
 
-    def backward(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
-        """`differentiating`, for a client that is in no cohort."""
-        return alone(self.trainer.clip.text, self.differentiating(classes, batch, labels))
+    @contextmanager
+    def in_round(self, number: int) -> Iterator[dict[str, float]]:
+        """Tell the trainer the round. After the block, the dict holds the mean of each value that it logged."""
+        trainer, means = self.trainer, dict[str, float]()
+        trainer.round, trainer.logged_values = number, {}
+        try:
+            yield means
+            for name, parts in trainer.logged_values.items():
+                means[name] = torch.cat([part.cpu() for part in parts]).mean().item()
+        finally:
+            trainer.round, trainer.logged_values = trainer.rounds, None
 
-    def differentiating(self, classes: Classes, batch: Batch, labels: Tensor) -> Routine[Tensor]:
+    @torch.no_grad()
+    def act(self, hook: str, *arguments: object) -> None:
+        """Call a hook that changes the trainer's tensors in place."""
+        returned, name = getattr(self.trainer, hook)(*arguments), title(self.trainer, hook)
+        if returned is not None:
+            raise UserError(f"{name} returned {described(returned)}; it must change the trainer in place instead")
+        state = checked_tensors(self.trainer.state_dict(), name)
+        if any(self.trainer.get_parameter(key) is not parameter for key, parameter in self.parameters.items()):
+            raise UserError(f"{name} replaced a parameter; change it in place, with copy_")
+        for key, initial in self.initial_state.items():
+            if state[key].shape != initial.shape:
+                raise UserError(f"{name} made {key} {described(state[key])}; it must stay {described(initial)}")
+
+    def own_learning_rates(self) -> dict[str, float]:
+        rates, hook = self.trainer.own_learning_rates(), title(self.trainer, "own_learning_rates")
+        if not (isinstance(rates, dict) and all(isinstance(rate, Real) and rate >= 0 for rate in rates.values())):
+            raise UserError(f"{hook} returned {rates!r}; it must return a dict of rates from 0 up, by attribute name")
+        if absent := rates.keys() - {name.split(".")[0] for name in self.parameters}:
+            raise UserError(f"{hook} names {absent.pop()!r}; name attributes that hold trained parameters")
+        return rates
+
+    def backward(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensor:
         """The batch's mean loss. Its gradient is added up chunk by chunk, so memory does not grow with the batch."""
-        self.trainer.train()
-        self.trainer.observe(batch)
+        trainer = self.trainer.train()
+        trainer.observe(batch)
 
         def add_up(class_features: Tensor | None) -> Tensor:
             size, losses = self._chunk_size(classes), []
             with self._with_class_features(class_features):
                 for first in range(0, len(batch), size):
-                    rows = slice(first, first + size)
-                    loss = self.trainer.loss(classes, batch[rows], labels[rows]).sum() / len(batch)
+                    chunk, own_labels = batch[first : first + size], labels[first : first + size]
+                    each = trainer.loss(classes, chunk, own_labels)
+                    checked_tensor(each, title(trainer, "loss"), own_labels.shape, "one loss for each image")
+                    if not each.requires_grad:
+                        raise UserError(f"{title(trainer, 'loss')} has no gradient; compute it from the parameters")
+                    loss = each.sum() / len(batch)
                     loss.backward()
                     losses.append(loss.detach())
             return torch.stack(losses).sum()
 
-        if not self.trainer.can_share_text_calls():
+        if not self._shares_text_calls:
             return add_up(None)
-        return (yield from through_tower(self.trainer.differentiated_prompt(classes), add_up))
+        return through_tower(trainer.clip.text, trainer.differentiated_prompt(classes), add_up)
 
-    def server(self, by_size: bool, seed: int) -> FedAvg:
-        shared = self.initial_shared
-        return self.trainer.make_server(shared, by_size, seed) if self._mode == "federated" else FedAvg(shared, by_size)
+    @torch.no_grad()
+    def sums(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensors:
+        """What the loaded model's `summarise` gives for these images."""
+        sums = self.trainer.train().summarise(classes, batch, labels)
+        return {name: one.clone() for name, one in checked_tensors(sums, title(self.trainer, "summarise")).items()}
+
+    def solve(self, sums: Sequence[Tensors]) -> None:
+        """Add up several clients' sums, and have the loaded model learn from them."""
+        shapes = [{name: list(tensor.shape) for name, tensor in one.items()} for one in sums]
+        if other := [one for one in shapes if one != shapes[0]]:
+            raise UserError(
+                f"{title(self.trainer, 'summarise')} returned {shapes[0]} on one client and {other[0]} on another; "
+                "give every client the same names and shapes, with classes placed as in self.classnames"
+            )
+        self.act("solve", {name: sum(one[name].double() for one in sums) for name in shapes[0]})
+
+    def solved(self, shared: Tensors, sums: Sequence[Tensors], round_number: int) -> Tensors:
+        """The server's new shared tensors, from its old ones and the clients' sums."""
+        with self.in_round(round_number):
+            self.load(self.initial_personal | shared)
+            self.solve(sums)
+        return self.shared()
+
+    def own_server(self) -> Server:
+        """A new server of the trainer's, with its `options` set. Only federated training has one."""
+        server = self.trainer.server() if self.mode == "federated" else Server()
+        if not isinstance(server, Server):
+            raise UserError(f"{title(self.trainer, 'server')} returned {described(server)}; return a new fed.Server")
+        defaults = {key.rpartition(".")[2]: option.default for key, option in server.declared_options().items()}
+        server.options = CfgNode(defaults | self.trainer.options)
+        return server
+
+    def declared_global(self, shared: Tensors) -> Tensors:
+        """The whole model that the trainer's `make_global` makes of the server's tensors."""
+        self.load(self.initial_personal | shared)
+        with seeded_torch("make_global"):
+            self.act("make_global")
+        return self.personal() | self.shared()
+
+    def global_state(self, shared: Tensors, trained: Tensors, classes: Classes) -> Tensors | None:
+        """The model that is the same on every client, or None if the method has none.
+
+        Args:
+            shared: the server's tensors.
+            trained: one client's whole model, which shows whether its buffers matter.
+        """
+        state = self.initial_personal | shared
+        if self.mode == "local" and self.parameters:
+            return None
+        if self.mode == "federated" and self.defines("make_global"):
+            return self.declared_global(shared)
+        if self.has_personal_parameters:
+            return None
+        kept = {name: tensor for name, tensor in trained.items() if name not in shared}
+        if all(name in state and state[name].cpu().equal(tensor.cpu()) for name, tensor in kept.items()):
+            return state
+        if not self.scores_by_prompt:
+            return None
+        # Its buffers have changed, but they may not reach the prompt.
+        without, with_kept = (self.class_features(one, classes) for one in (state, state | kept))
+        return state if without is not None and with_kept is not None and without.equal(with_kept) else None
 
     def logits(self, state: Tensors, classes: Classes, batch: Batch, whole: Batch | None = None) -> Tensor:
         """[N, C], from the model with this `state`. `whole` is the test set, if the batch is only a part of it."""
-        return self.trainer.clip.budget.retrying(partial(self._logits, state, classes, batch, whole or batch))
+        logits = self.trainer.clip.budget.retrying(partial(self._logits, state, classes, batch, whole or batch))
+        if logits.softmax(1).isnan().any():
+            raise UserError(f"{title(self.trainer, 'logits')} gave NaN; look for a division by zero, or lower its rate")
+        return logits
+
+    def try_out(self, classes: Classes, batch: Batch) -> None:
+        """Score with the first weights, to meet mistakes early. They need not give finite logits yet."""
+        self.own_learning_rates()
+        if self.defines("features_of_classes"):
+            self.class_features(self.initial_state, classes)
+        self.trainer.clip.budget.retrying(partial(self._logits, self.initial_state, classes, batch, batch))
 
     @torch.no_grad()
     def _logits(self, state: Tensors, classes: Classes, batch: Batch, whole: Batch) -> Tensor:
@@ -130,18 +247,30 @@ class TrainerPool:
         trainer, size = self.trainer.eval(), self._chunk_size(classes)
         trainer.observe(whole)
         firsts = progress("Scoring", "chunk", range(0, len(batch), size), delay=2)
-        with self._with_class_features(
-            trainer.learned_class_features(classes) if trainer.can_share_text_calls() else None
-        ):
-            return torch.cat([trainer.logits(classes, batch[first : first + size]) for first in firsts])
+        with self._with_class_features(trainer.learned_class_features(classes) if self._shares_text_calls else None):
+            chunks = (batch[first : first + size] for first in firsts)
+            return torch.cat([checked_logits(trainer.logits(classes, one), trainer, classes, one) for one in chunks])
 
     @torch.no_grad()
     def prompt(self, state: Tensors, classes: Classes) -> Prompt | None:
-        """The prompt of the model with this `state`, if the trainer has one."""
+        """A copy of the prompt of the model with this `state`, if the trainer has one."""
         self.load(state)
-        self.trainer.eval()
-        prompt = self.trainer.prompt(classes)
-        return prompt and prompt.with_context(prompt.context.detach().clone())
+        if (prompt := self.trainer.eval().prompt(classes)) is None:
+            return None
+        checked_prompt(prompt, self.trainer, classes)
+        deep = None if prompt.deep is None else prompt.deep.detach().clone()
+        return replace(prompt, context=prompt.context.detach().clone(), deep=deep)
+
+    @torch.no_grad()
+    def class_features(self, state: Tensors, classes: Classes) -> Tensor | None:
+        """The unit class features of the model with this `state`, [C, E], if the trainer has any."""
+        if not self.defines("features_of_classes"):
+            prompt = self.prompt(state, classes)
+            return self.trainer.clip.text.encode(prompt) if prompt else None
+        self.load(state)
+        trainer = self.trainer.eval()
+        found, shape = trainer.features_of_classes(classes), (len(classes.names), trainer.clip.feature_width)
+        return checked_tensor(found, title(trainer, "features_of_classes"), shape, "a feature for each class").clone()
 
     @torch.no_grad()
     def contexts(self, state: Tensors, classes: Classes) -> Tensors:
@@ -164,8 +293,8 @@ class TrainerPool:
 
     def _built_anew(self, seed: int) -> "TrainerPool":
         like = self.trainer
-        trainer = seeded_trainer(type(like), like.clip, like.options, like.classnames, seed)
-        return TrainerPool(trainer, self._mode, self._chunk)
+        trainer = seeded_trainer(type(like), like.clip, like.options, like.classnames, seed, like.rounds)
+        return TrainerPool(trainer, self.mode, self._chunk)
 
     def _chunk_size(self, classes: Classes) -> int:
         trainer, clip = self.trainer, self.trainer.clip
@@ -185,3 +314,10 @@ class TrainerPool:
     def _copy(self, names: Iterable[str]) -> Tensors:
         state = self.trainer.state_dict()
         return {name: state[name].clone() for name in names}
+
+
+def _shares_text_calls(kind: type[Trainer]) -> bool:
+    """True if every class that supplies one of these hooks sets `uses_learned_class_features` itself."""
+    hooks = "logits", "loss", "observe", "features_of_classes"
+    owners = [next(base for base in kind.__mro__ if hook in vars(base)) for hook in hooks]
+    return kind.uses_learned_class_features and all("uses_learned_class_features" in vars(one) for one in owners)

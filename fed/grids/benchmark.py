@@ -10,7 +10,8 @@ from fed.grids.schedule import diverged, run_plan, write_index
 from fed.grids.workers import CONSOLE, Workers
 from fed.report.collect import collect
 from fed.report.formats import as_text
-from fed.report.tables import tables_of
+from fed.report.tables import Table, tables_of
+from fed.utils.code import code_held_still
 
 
 @dataclass(frozen=True)
@@ -18,20 +19,22 @@ class Outcome:
     """The result of running a grid.
 
     Args:
+        tables: those of the runs that have finished.
         report: the tables as text; empty if no run has finished.
         failures: a message for each run that failed, and for each method that could not start.
-        failed_check: whether a grid with `within` missed a published figure, or had none to compare with.
     """
 
+    tables: list[Table]
     report: str
     failures: list[str]
-    failed_check: bool
 
     @property
     def is_success(self) -> bool:
-        return not (self.failures or self.failed_check)
+        """False also if a grid with `within` missed a published figure, or had none to compare with."""
+        return not (self.failures or any(table.failed_check for table in self.tables))
 
 
+@code_held_still()
 def run_benchmark(plan: Plan, workers: Workers) -> Outcome:
     """Run the plan's unfinished jobs, and write the index file that `fedprompt report` reads."""
     failures = run_plan(plan, workers)
@@ -45,12 +48,14 @@ def run_benchmark(plan: Plan, workers: Workers) -> Outcome:
         for cell in cells
         if cell.chosen is None
     ]
-    return Outcome(report, trouble, any(table.failed_check for table in tables))
+    return Outcome(tables, report, trouble)
 
 
+@code_held_still()
 def describe_plan(plan: Plan) -> str:
     """A text table of the plan's runs, which says whether each would train, reuse a training, resume or be skipped."""
     lines, earlier = [], list[Job]()
+    plan.waiting((), ())  # which refuses stale runs
     for cell in plan.cells():
         for job in (*cell.trials, *cell.runs):
             lines.append((job.title, _state(job, earlier), str(job.folder.relative_to(plan.root))))

@@ -63,10 +63,10 @@ class Grid:
         )
 
 
-def read_grid(name: str, overrides: Values) -> Grid:
-    """Read and check a grid. `name` is a YAML file's path, or the stem of a file in configs/benchmarks."""
-    path = _locate(name, Path())
-    tree = _read(path)
+def read_grid(grid: str | Mapping[str, Any], overrides: Values) -> Grid:
+    """Read and check a grid: a YAML file's path, the stem of a file in configs/benchmarks, or such a file's fields."""
+    path = _locate(grid, Path()) if isinstance(grid, str) else Path("grid")
+    tree = _read(path, given=None if isinstance(grid, str) else grid)
     if not (methods := tree["methods"]):
         raise UserError(f"{path.name} has no methods; list some, as in `methods: [PromptFL, FedOTP]`")
     if not isinstance(within := tree.get("within"), int | float | None):
@@ -95,11 +95,11 @@ def _locate(name: str, folder: Path) -> Path:
     return path
 
 
-def _read(path: Path, extended_by: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The file's fields. A field that the file does not set comes from the grid that it extends."""
+def _read(path: Path, extended_by: tuple[Path, ...] = (), given: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The file's fields, or those `given`. A field that is not set comes from the grid that this one extends."""
     if path.resolve() in extended_by:
         raise UserError(f"{path.name} extends itself; drop one `extends`")
-    tree = _fields(load_yaml(path), _FIELDS, path.name)
+    tree = _fields(load_yaml(path) if given is None else given, _FIELDS, path.name)
     tree |= {"methods": _methods(tree.get("methods")), "set": _values(tree.get("set"), f"`set` in {path.name}")}
     if "preset" in tree:
         tree["preset"] = _beside(path, str(tree["preset"]))

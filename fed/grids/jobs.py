@@ -9,11 +9,11 @@ from yacs.config import CfgNode
 from fed.data.dataset import data_root
 from fed.federation.trainer import Trainer
 from fed.grids.grid import Entry
-from fed.runs.identity import keys_of
+from fed.runs.identity import folder_by_code, keys_of
 from fed.runs.layout import RESULTS
-from fed.runs.lineup import check_config
+from fed.runs.lineup import check_config, code_settings
 from fed.settings.config import resolve
-from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+from fed.settings.registry import ADAPTER_REGISTRY, SERVER_REGISTRY, TRAINER_REGISTRY
 from fed.settings.stages import of_fine_tuning, of_row, of_training
 from fed.settings.values import Values, flatten
 from fed.utils.errors import UserError, unknown
@@ -39,6 +39,7 @@ class Job:
     trains: bool
     tuning: str  # "tuned" and a hash of the fine-tuning settings; empty if the job does not fine-tune
     unread: tuple[str, ...]  # the keys in `values` that have no effect on this job's scores
+    code: Values  # the settings that stand for the user's classes
 
     @property
     def is_done(self) -> bool:
@@ -77,17 +78,23 @@ def make_job(entry: Entry, dataset: str, seed: int, values: Values, preset: str,
     if entry.run.endswith("+FT") and not cfg.FED.FINETUNE_EPOCHS:
         raise UserError(f"{entry.run} needs some fine-tuning; set FED.FINETUNE_EPOCHS")
     kind = TRAINER_REGISTRY.get(cfg.TRAINER.ROWS)
-    keys = {key: value for key, value in _comparable(cfg).items() if key != "SEED"}
-    training = f"{kind.trains_as or kind.__name__}-{digest(of_training(keys, kind.config_node()))[:8]}"
+    adapters = [ADAPTER_REGISTRY.get(cfg.TTA.METHODS)] if cfg.TTA.METHODS else []
+    code = code_settings(kind, SERVER_REGISTRY.get(cfg.FED.SERVER), *adapters)
+    keys = {key: value for key, value in _comparable(cfg).items() if key != "SEED"} | code
     tuning = f"tuned{digest(of_fine_tuning(keys))[:8]}" if cfg.FED.FINETUNE_EPOCHS else ""
-    variant = f"{tuning or 'plain'}-{entry.run}-{cfg.TEST.SPLIT}-{digest(keys)[:8]}"
     name = Path(cfg.DATASET.NAME).name if Path(cfg.DATASET.NAME).is_absolute() else dataset
-    folder = root / re.sub(r"[^\w+.-]", "_", name)[:_LONGEST_NAME] / training / variant / f"seed{seed}"
+
+    def folder_of(keys: Values) -> Path:
+        training = f"{kind.trains_as or kind.__name__}-{digest(of_training(keys, kind.config_node()))[:8]}"
+        variant = f"{tuning or 'plain'}-{entry.run}-{cfg.TEST.SPLIT}-{digest(keys)[:8]}"
+        return root / re.sub(r"[^\w+.-]", "_", name)[:_LONGEST_NAME] / training / variant / f"seed{seed}"
+
+    folder = folder_by_code(folder_of, keys)
     typed = {key: flatten(cfg).get(key, value) for key, value in values.items()}
     title = f"{entry.label} on {name}, seed {seed}"
-    adapter = cfg.TTA.METHODS and ADAPTER_REGISTRY.get(cfg.TTA.METHODS).config_node()
+    adapter = adapters[0].config_node() if adapters else ""
     unread = tuple(values.keys() - of_row(values, kind.config_node(), bool(tuning), adapter).keys())
-    return Job(folder, typed, preset, title, name, kind.build is not Trainer.build, tuning, unread)
+    return Job(folder, typed, preset, title, name, kind.build is not Trainer.build, tuning, unread, code)
 
 
 def _only_row(entry: Entry) -> Values:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fed.grids.grid import Entry, Grid
 from fed.grids.jobs import Job, make_job
+from fed.grids.staleness import Staleness
 from fed.settings.keys import all_options
 from fed.settings.values import Values, spelt
 from fed.utils.errors import UserError
@@ -38,7 +39,7 @@ class Plan:
     def __init__(self, grid: Grid, root: Path) -> None:
         if not grid.datasets:
             raise UserError(f"{grid.name} has no datasets; list some under `datasets:`, or pass --datasets")
-        self.grid, self.root = grid, root
+        self.grid, self.root, self.staleness = grid, root, Staleness()
         for entry in grid.entries:
             _check_overrides(entry, grid.overrides)
         by_name: dict[str, str] = {}
@@ -69,8 +70,9 @@ class Plan:
                 yield Cell(entry, dataset, trials, chosen, runs)
 
     def waiting(self, failed: Collection[Path], diverged: Collection[Path]) -> list[Job]:
-        """The jobs that are known so far, and have neither finished nor failed."""
+        """The jobs that are known so far, and have neither finished nor failed. A stale finished one is refused."""
         jobs = {job.folder: job for cell in self.cells(diverged) for job in (*cell.trials, *cell.runs)}
+        self.staleness.refuse_stale(jobs.values())
         return [job for folder, job in jobs.items() if not job.is_done and folder not in failed]
 
     def _checked(self, entry: Entry, dataset: str, values: Values, own: Values) -> Job:

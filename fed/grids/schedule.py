@@ -31,6 +31,7 @@ def run_plan(plan: Plan, workers: Workers) -> Failures:
                         running[workers.start(job)] = job
                     for outcome in wait(running, return_when=FIRST_COMPLETED).done:
                         job = running.pop(outcome)
+                        plan.staleness.fresh.add(job.folder)
                         if not job.is_done:
                             failures[job.folder] = f"{job.title}: {_explained(outcome.result())}"
                             bar.write(f"Failed: {failures[job.folder]}")

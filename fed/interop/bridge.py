@@ -17,15 +17,15 @@ from fed.data.loading import dataset_class, load_dataset
 from fed.data.subsets import by_label, few_shot
 from fed.interop.wrapped import Federated
 from fed.interop.wrapping import Host, wrapped_clients
-from fed.runs.first_presets import backend_for
 from fed.runs.local_clients import LocalClients
+from fed.runs.resuming import backend_for
 from fed.runs.reuse import Source
-from fed.runs.run import Run, check_settings
+from fed.runs.run import Runner, check_settings
 from fed.runs.simulation import Simulation
 from fed.settings.config import WRAPPER, dassl_values, resolve
 from fed.settings.dassl_keys import DASSL_OPTIONS, NO_BEARING, refuse_unhonoured
 from fed.settings.keys import all_options, engine_keys
-from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
+from fed.settings.registry import REGISTRIES, TRAINER_REGISTRY
 from fed.settings.stages import WRAPPED_PREFIX
 from fed.settings.values import Values, as_stored, changed, flatten, method_node, names, nest
 from fed.settings.yaml_files import read_yaml
@@ -75,7 +75,7 @@ class _Hosted:
     def _execute(self, eval_only: bool) -> None:
         source = Source(self._model_dir, eval_only, self._epoch)
         with ending_cleanly():
-            Run(
+            Runner(
                 self._backend,
                 self._chosen,
                 source,
@@ -134,7 +134,7 @@ def install() -> None:
     """Offer our trainers and keys to Dassl, now and whenever a user registers more."""
     TRAINER_REGISTRY.register(Federated)
     _offer()
-    for registry in (TRAINER_REGISTRY, ADAPTER_REGISTRY, DATASET_REGISTRY):
+    for registry in REGISTRIES:
         registry.listeners.append(_offer)
 
     # The host's names win, whatever the import order: its own CoOp may register after ours.

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fed.clip.batch import Batch
-from fed.clip.cohorts import Routine, wait_for_others
+from fed.clip.cohorts import wait_for_others
 from fed.clip.text import Prompt
-from fed.evaluation.scoring import ScoringClient
+from fed.evaluation.scoring_client import ScoringClient
 from fed.federation.messages import Message
 from fed.federation.trainer import Classes, Trainer
 from fed.federation.trainer_pool import TrainerPool
@@ -72,6 +72,10 @@ class WrappedPool(TrainerPool):
 
     trainer: Federated
 
+    @property
+    def scores_by_prompt(self) -> bool:
+        return self.trainer.is_plain_context
+
     def personal(self) -> Tensors:
         return super().personal() | {_BUFFER + name: one for name, one in self.trainer.changed_buffers.items()}
 
@@ -95,11 +99,11 @@ class WrappedClient(ScoringClient):
     def personal(self) -> Tensors:
         return self.state.get().personal
 
-    def fit(self, message: Message) -> Routine[Message]:
+    def fit(self, message: Message) -> Message:
         self._epochs_done = (message.values["round"] - 1) * message.values["epochs"]
         return super().fit(message)
 
-    def personalise(self, message: Message) -> Routine[Message]:
+    def personalise(self, message: Message) -> Message:
         self._epochs_done = 0
         return super().personalise(message)
 
@@ -107,13 +111,17 @@ class WrappedClient(ScoringClient):
         with self._trainer.acting_as(self._instance):
             return super().validate(message)
 
-    def score(self, message: Message) -> Routine[Message]:
+    def share(self, message: Message) -> Message:
         with self._trainer.acting_as(self._instance):
-            return (yield from super().score(message))
+            return super().share(message)
+
+    def score(self, message: Message) -> Message:
+        with self._trainer.acting_as(self._instance):
+            return super().score(message)
 
     def take_steps(
         self, epochs: int, lr: float, optimiser_state: Tensors, occasion: str, anchor: Tensors, pool: TrainerPool
-    ) -> Routine[tuple[float, Tensors]]:
+    ) -> tuple[float, Tensors]:
         trainer, instance, setup = self._trainer, self._instance, self.setup
         instance.load(trainer.wrapped.state_dict(), trainer.changed_buffers)
         instance.restore_optimisers({key: slot for key, slot in optimiser_state.items() if key != _RANDOM})
@@ -133,7 +141,7 @@ class WrappedClient(ScoringClient):
             except FloatingPointError:
                 loss = math.nan
             kept = instance.optimiser_state() | {_RANDOM: torch.get_rng_state()}
-        yield from wait_for_others()
+        wait_for_others()
         if not (math.isfinite(loss) and all(one.isfinite().all() for one in instance.parameters.values())):
             raise self.diverged_error(occasion, lr)
         trainer.wrapped.load_state_dict(instance.parameters)

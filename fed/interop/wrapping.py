@@ -15,15 +15,17 @@ from fed.clip.backbone import Backbone
 from fed.clip.features import ImageFeatures
 from fed.data.streams import Example
 from fed.evaluation.federation import ClientData, Federation
-from fed.evaluation.scoring import ScoringClient
+from fed.evaluation.scoring_client import ScoringClient
 from fed.federation.trainer import Classes, Trainer
 from fed.federation.trainer_pool import TrainerPool
 from fed.interop.instance import Instance, SharedWeights, stand_ins
 from fed.interop.wrapped import Federated, WrappedClient, WrappedPool
-from fed.runs.lineup import mode_of
+from fed.runs.lineup import mode_of, rounds_of
 from fed.runs.local_clients import LocalClients
 from fed.runs.method import Method
+from fed.settings.stages import WRAPPED_PREFIX, code_key
 from fed.settings.values import Values, changed, node
+from fed.utils.code import code_hash
 from fed.utils.errors import UserError, unknown
 from fed.utils.progress import progress
 from fed.utils.seeding import seeded_torch
@@ -48,7 +50,7 @@ def wrapped_clients(
     """The counterpart of `LocalClients.of_trainer` for the Dassl trainer that FED.TRAINER names."""
     _check(cfg, name)
     with seeded_torch(cfg.SEED, "initialisation"):
-        trainer = Federated(clip, node(cfg, Federated.config_node()))
+        trainer = Federated(clip, node(cfg, Federated.config_node()), rounds=rounds_of(cfg, name))
         instances = _build_instances(host, cfg, trainer, federation)
 
     def make_pool(trainer: Trainer, mode: str, chunk: int) -> TrainerPool:
@@ -58,14 +60,17 @@ def wrapped_clients(
         return WrappedClient(trainer, instances[client], client, *arguments)
 
     title = f"Dassl {cfg.FED.TRAINER}"
-    method = Method(cfg, name, trainer.to(clip.device), title=title, make_pool=make_pool, own_settings=host.settings)
+    code = {code_key(WRAPPED_PREFIX + "trainer", cfg.FED.TRAINER): code_hash(HOST_TRAINERS.get(cfg.FED.TRAINER))}
+    settings = host.settings | code
+    method = Method(cfg, name, trainer.to(clip.device), title=title, make_pool=make_pool, own_settings=settings)
     first, instance = next(iter(instances.items()))
     features = features.with_pixels_by(instance.preprocess)
     with trainer.acting_as(instance):
         trainer.is_plain_context = _is_plain_context(method, trainer, federation.clients[first], features)
     clients = LocalClients(cfg, method, federation, features, make_client, _RESUME_NOTE)
-    for classes in federation.class_lists():
-        clients.check_adapters(classes)
+    with trainer.acting_as(instance):
+        for classes in federation.class_lists():
+            clients.check_adapters(classes)
     return clients
 
 
@@ -109,7 +114,7 @@ def _instance_config(host: Host, cfg: CfgNode, title: str) -> CfgNode:
 
 @torch.no_grad()
 def _is_plain_context(method: Method, trainer: Federated, data: ClientData, features: ImageFeatures) -> bool:
-    """Whether the trainer is only a CoOp-style context, which test-time adapters need.
+    """Whether the trainer is only a CoOp-style context, which adapters that tune a prompt need.
 
     It must have one tensor, and using that tensor as a context before the class names must give the trainer's logits.
     """

@@ -20,13 +20,14 @@ def export_model(
     run = StoredRun(folder)
     model = LoadedModel.load(folder, client=client, method=method, backbone=backbone)
     portable, personal = model.portable, list(model.pool.initial_personal)
-    if personal and not (client or mean_of_clients):
+    is_mean = not (client or model.pool.has_personal_parameters or run.is_servers)
+    if personal and is_mean and not mean_of_clients:
         raise UserError(
             f"{portable.method} needs what its clients keep to themselves ({', '.join(personal)}); pass "
             f"--mean-of-clients to put the mean of that in the file, or --client with {run.choice_of_clients()}"
         )
     replace(portable, backbone=absolute_name(backbone or portable.backbone)).write(destination)
     lines = [f"Wrote {destination}: {portable.whose()}, for {len(portable.classes)} classes"]
-    if others := model.pool.trainer.holds_from_other_clients:
+    if client and (others := model.pool.trainer.holds_from_other_clients):
         lines.append(f"It also holds {others}, without which this model does not work.")
     return lines

@@ -59,8 +59,8 @@ def _rows(predictions: Predictions, digits: int) -> tuple[list[str], list[list[s
 
 
 def _readings(predictions: Predictions) -> list[str]:
-    shown = {name: value if isinstance(value, str) else f"{value:.3g}" for name, value in predictions.readings.items()}
-    return [f"{name}: {value}" for name, value in shown.items()]
+    readings = {name: "missing" if value is None else value for name, value in predictions.readings.items()}
+    return [f"{name}: {value if isinstance(value, str) else format(value, '.3g')}" for name, value in readings.items()]
 
 
 def _as_text(predictions: Predictions) -> str:

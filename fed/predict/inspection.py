@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from fed.clip.backbone import Backbone
 from fed.evaluation.metrics import summed
-from fed.evaluation.scoring import SCORES
+from fed.evaluation.scoring_client import SCORES
 from fed.evaluation.table import heading, table
 from fed.federation.client import PERSONALISED
 from fed.federation.loop import rounds_done

@@ -1,18 +1,23 @@
 """A trained model, loaded with its backbone from a run folder or an export."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from yacs.config import CfgNode
 
 from fed.clip.backbone import Backbone
+from fed.federation.trainer import Trainer
 from fed.federation.trainer_pool import TrainerPool
 from fed.predict.portable import PortableModel
+from fed.runs.lineup import code_settings
 from fed.runs.parts import backbone_of, trainer_of
 from fed.runs.stored import StoredRun
 from fed.settings.keys import default_values
 from fed.settings.values import Values, nest
 from fed.utils.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,13 @@ class LoadedModel:
     ) -> "LoadedModel":
         """`backbone` says where the same weights are now, and `changes` are config values in place of the run's."""
         run, portable = _open(source, method, client)
-        cfg = nest(default_values() | portable.values | (changes or {}))
+        cfg = nest(default_values() | portable.values | {"FED.MODE": portable.mode} | (changes or {}))
         trainer = trainer_of(
             cfg, portable.trainer, _same_backbone(portable, cfg, backbone), tuple(portable.trained_classes)
         )
         pool = TrainerPool(trainer, portable.mode, cfg.DATALOADER.CHUNK)
         if run:
+            _mention_edits(run, type(trainer))
             portable = portable.filled(run, pool)
         portable.check_fit(pool, source)
         return cls(cfg, portable, pool)
@@ -55,6 +61,13 @@ def _open(source: Path, method: str, client: str) -> tuple[StoredRun | None, Por
     if client or method:
         raise UserError(f"{source} holds one model; choose the client and the method when you export it")
     return None, PortableModel.read(source)
+
+
+def _mention_edits(run: StoredRun, kind: type[Trainer]) -> None:
+    """An edit need not change what the weights mean, so they still load."""
+    stored = run.record["settings"]
+    if any(stored.get(key, code) != code for key, code in code_settings(kind).items()):
+        log.warning(f"The code of {kind.__name__} has changed since {run.folder} was trained. Today's code is used.")
 
 
 def _same_backbone(portable: PortableModel, cfg: CfgNode, given: str) -> Backbone:

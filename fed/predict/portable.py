@@ -6,22 +6,25 @@ from typing import Any
 
 import torch
 
-from fed.evaluation.scoring import mean_state
+from fed.evaluation.held_out import mean_state
+from fed.federation.checks import overrides
+from fed.federation.server import Server
 from fed.federation.trainer import Classes
 from fed.federation.trainer_pool import TrainerPool
 from fed.runs.lineup import mode_of, trainer_names
+from fed.runs.parts import server_of
 from fed.runs.stored import StoredRun
 from fed.settings.config import WRAPPER
-from fed.settings.keys import engine_keys
+from fed.settings.keys import default_values, engine_keys
 from fed.settings.options import Stage
-from fed.settings.registry import TRAINER_REGISTRY
+from fed.settings.registry import SERVER_REGISTRY, TRAINER_REGISTRY
 from fed.settings.stages import BACKBONE, stage_of
 from fed.settings.values import Values, method_node, names, nest
 from fed.utils.errors import UserError
 from fed.utils.files import naming_damage
 from fed.utils.tensor_files import Tensors, read_tensors, under, write_tensors
 
-_STATES = "trained", "personalised", "calibrations"
+_STATES = "trained", "shared", "personalised", "calibrations"
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,8 @@ class PortableModel:
         client: the client whose model this is; empty for the global model.
         preprocessing: the backbone's image preprocessing.
         trained: all the trainer's tensors after the last round.
-        personalised: the same tensors after the client's fine-tuning; empty if there was none.
+        shared: the server's tensors, if it deployed others to this client.
+        personalised: the trainer's tensors after the client's fine-tuning; empty if there was none.
         calibrations: what adapters computed from the client's training images.
     """
 
@@ -57,6 +61,7 @@ class PortableModel:
     client: str = ""
     preprocessing: dict[str, Any] = field(default_factory=dict)
     trained: Tensors = field(default_factory=dict)
+    shared: Tensors = field(default_factory=dict)
     personalised: Tensors = field(default_factory=dict)
     calibrations: Tensors = field(default_factory=dict)
 
@@ -68,6 +73,8 @@ class PortableModel:
             raise UserError(f"{method} is a trainer of Dassl's, which only CoOp runs; export it with --format coop")
         for name in names(run.values["TRAINER.ROWS"]) or [run.values["TRAINER.NAME"]]:
             _require_trainer(name)
+        if (rule := run.values.get("FED.SERVER")) and rule not in SERVER_REGISTRY.registered_names():
+            raise UserError(f"the server rule {rule} is not registered; name its file with --import")
         cfg = nest(run.values)
         trainer = dict(zip(run.record["methods"], trainer_names(cfg), strict=True))[method]
         own = run.record["methods"][method]
@@ -109,29 +116,46 @@ class PortableModel:
         write_tensors(file, tensors, record)
 
     def filled(self, run: StoredRun, model: TrainerPool) -> "PortableModel":
-        """A copy with the tensors that the run's evaluator scored."""
+        """A copy with the tensors that the run's evaluator scored, or else with the declared global model."""
         about = replace(self, preprocessing=model.trainer.clip.preprocessing)
         if not model.parameters:
             return replace(about, trained=model.initial_state)
-        if run.is_servers and (self.client or model.initial_personal):
-            raise UserError(f"what {self.method} keeps for a client stays at its site; use that site's run folder")
-        if model.has_personal_parameters and not self.client:
-            raise UserError(f"{self.method} has no global model; name one with --client: {run.choice_of_clients()}")
         state, progress = run.checkpoint(self.method)
-        server = model.server(self.values["FED.WEIGHTS"] == "size", self.values["SEED"])
-        server.restore(state)
+        server = server_of(nest(default_values() | run.values), model)
+        server.restore(state, len(progress["history"]))
+        # A site of the first release stored only what the server deployed to it.
+        knows_shared = not (run.record.get("role") == "site" and server.deploys_by_client and not server.deployed)
+        can_be_global = model.mode == "federated" and model.defines("make_global") and knows_shared
+        if run.is_servers and (self.client or (model.initial_personal and not can_be_global)):
+            raise UserError(f"what {self.method} keeps for a client stays at its site; use that site's run folder")
 
         def personal(client: str) -> Tensors:
             rounds = progress["clients"].get(client, 0)
             return model.initial_personal and model.initial_personal | run.personal(self.method, client, rounds)
 
         if self.client:
-            trained = server.deploy(self.client) | personal(self.client)
             place = self.method, self.client
             return replace(
-                about, trained=trained, personalised=run.personalised(*place), calibrations=run.calibrations(*place)
+                about,
+                trained=personal(self.client) | server.deploy(self.client),
+                shared=server.shared if server.deploys_by_client and knows_shared else {},
+                personalised=run.personalised(*place),
+                calibrations=run.calibrations(*place),
             )
-        return replace(about, trained=server.shared | mean_state(model, list(map(personal, run.record["clients"]))))
+        if not (model.has_personal_parameters or (run.is_servers and model.initial_personal)):
+            return replace(about, trained=server.shared | mean_state(model, list(map(personal, run.record["clients"]))))
+        if not can_be_global:
+            raise UserError(f"{self.method} has no global model; name one with --client: {run.choice_of_clients()}")
+        return replace(about, trained=model.declared_global(server.shared))
+
+    def global_state(self, model: TrainerPool, classes: Classes) -> Tensors | None:
+        """The global model for an adapter, or None if there is none."""
+        if not self.client:
+            return self.trained
+        if not self.shared and overrides(model.own_server(), Server, "deploy"):
+            return None  # the first release kept only what the server deployed
+        shared = self.shared or {name: self.trained[name] for name in model.initial_shared}
+        return model.global_state(shared, self.trained, classes)
 
     def whose(self) -> str:
         tuned = ", fine-tuned" if self.personalised else ""

@@ -2,20 +2,20 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from fed.data.dataset import Datum
-from fed.data.files import find_images
-from fed.data.images import Picture, read_pictures
+from fed.data.images import Picture
 from fed.evaluation.scoring import Evaluator
 from fed.federation.client import ClientSetup
+from fed.predict.inputs import Images, Name, Place, read_images
 from fed.predict.model import LoadedModel
-from fed.runs.parts import evaluator_of, features_of, hook_of, optimisation_of
+from fed.runs.lineup import hook_of
+from fed.runs.parts import evaluator_of, features_of, optimisation_of
 from fed.settings.config import checked
 from fed.settings.keys import engine_keys
 from fed.settings.options import Stage
@@ -23,13 +23,13 @@ from fed.settings.registry import ADAPTER_REGISTRY
 from fed.settings.stages import stage_of
 from fed.settings.values import Values
 from fed.testtime.adapter import Readings
+from fed.testtime.deployed import Deployed
+from fed.testtime.hook import Hook
 from fed.utils.errors import UserError
 from fed.utils.limits import check_classes
 from fed.utils.progress import progress
-from fed.utils.tensor_files import under
+from fed.utils.tensor_files import Tensors, under
 from fed.utils.text import composed
-
-Place = str | os.PathLike[str]
 
 IMAGES_AT_ONCE = 512
 
@@ -38,7 +38,7 @@ IMAGES_AT_ONCE = 512
 class Prediction:
     """The likeliest classes of one image."""
 
-    image: Path
+    image: Name  # its file, or for an image in memory its position among the items given
     top: tuple[tuple[str, float], ...]  # class names and their probabilities, the likeliest first
 
     @property
@@ -55,7 +55,7 @@ class Predictions(list[Prediction]):
         skipped: the images that could not be read.
     """
 
-    def __init__(self, predictions: Iterable[Prediction], readings: Readings, skipped: list[Path]) -> None:
+    def __init__(self, predictions: Iterable[Prediction], readings: Readings, skipped: list[Name]) -> None:
         super().__init__(predictions)
         self.readings, self.skipped = readings, skipped
 
@@ -93,13 +93,8 @@ class Predictor:
         self._cfg, self._pool, self._portable = model.cfg, model.pool, model.portable
         self._classes = self._portable.classes_for(names, self._cfg.DATASET.TEMPLATE)
         self._adapter, self._hooks = adapter, {adapter: hook_of(self._cfg, adapter)} if adapter else {}
-        if self._pool.prompt(self._portable.own, self._classes) is None and adapter:
-            raise UserError(
-                f"{self._portable.method} has no single prompt for {adapter} to start from; drop the adapter"
-            )
-        self._calibration = under(f"{adapter}/", self._portable.calibrations)
-        if adapter and self._hooks[adapter].calibrates:
-            self._require_calibration()
+        if adapter:
+            self._deployed = self._deploy(self._hooks[adapter])
 
     def __str__(self) -> str:
         return f"{self._portable.whose()}, {f'adapted by {self._adapter}' if self._adapter else 'with no adapter'}"
@@ -109,36 +104,33 @@ class Predictor:
         """The names that it chooses among."""
         return self._classes.names
 
-    def predict(self, images: Place | Iterable[Place], *, top_k: int = 1, skip_unreadable: bool = False) -> Predictions:
+    def predict(self, images: Images, *, top_k: int = 1, skip_unreadable: bool = False) -> Predictions:
         """Label images. An adapter takes them as one stream, and starts anew at every call.
 
         Args:
-            images: files, and folders that are searched at any depth.
+            images: one or several of: a file, a folder that is searched at any depth, a PIL image, a uint8 RGB array
+                [H, W, 3] or a batch of those, and the bytes of an image file.
             top_k: how many classes to give for each image.
             skip_unreadable: leave out a damaged image, in place of raising an error.
         """
         if top_k < 1:
             raise UserError(f"top-k is {top_k}; it must be at least 1")
-        paths = image_files(images)
-        read = read_pictures([Datum(str(path)) for path in paths], skip_unreadable, "pass --skip-unreadable")
-        pictures = {path: picture for path, picture in zip(paths, read, strict=True) if picture}
-        if not pictures:
-            raise UserError("none of the images can be read; replace them")
-        readings: Readings = {}
+        read = read_images(images, skip_unreadable)
+        pictures = {name: picture for name, picture in read.items() if picture}
+        readings: dict[str, float | str | None] = {}
         tops: list[tuple[tuple[str, float], ...]] = []
         for probabilities in self._probabilities(list(pictures.values()), readings):
             # A stable sort breaks a tie as the evaluator's argmax does.
             values, labels = (part[:, :top_k].tolist() for part in probabilities.sort(descending=True, stable=True))
             for of_image in zip(labels, values, strict=True):
                 tops.append(tuple((self.classes[label], value) for label, value in zip(*of_image, strict=True)))
-        return Predictions(map(Prediction, pictures, tops), readings, [path for path in paths if path not in pictures])
+        return Predictions(map(Prediction, pictures, tops), readings, [name for name in read if name not in pictures])
 
-    def _probabilities(self, pictures: list[Picture], readings: Readings) -> Iterator[Tensor]:
+    def _probabilities(self, pictures: list[Picture], readings: dict[str, Any]) -> Iterator[Tensor]:
         """A few hundred rows at a time, so that memory does not grow with the images. An adapter needs them all."""
         portable, evaluator, features = self._portable, self._evaluator, self._evaluator.setup.features
         if self._adapter:
-            deployed = evaluator.deployed(portable.trained, portable.own, self._classes, self._calibration)
-            probabilities, found = evaluator.alone(partial(evaluator.adapting, self._adapter, deployed, pictures))
+            probabilities, found = evaluator.adapt(self._adapter, self._deployed, pictures)
             readings |= found
             yield probabilities
             return
@@ -153,32 +145,33 @@ class Predictor:
         features = features_of(self._cfg, self._pool.trainer.clip)
         features.keep_no_patches()
         setup = ClientSetup(self._pool, features, optimisation_of(self._cfg), self._cfg.SEED)
-        return evaluator_of(self._cfg, setup, self._hooks)
+        return evaluator_of(self._cfg, setup, self._hooks, self._portable.method)
 
-    def _require_calibration(self) -> None:
+    def _deploy(self, hook: Hook) -> Deployed:
+        """What the adapter is given. Raises UserError if it cannot follow this model."""
+        portable, device = self._portable, self._pool.trainer.clip.device
+        if hook.shares:
+            raise UserError(
+                f"{hook.name} needs the other clients' streams, so it cannot predict alone; drop the adapter"
+            )
+        model = self._evaluator.deployed(portable.global_state(self._pool, self._classes), portable.own, self._classes)
+        hook.require(portable.method, model.lacking())
+        calibration = under(f"{hook.name}/", portable.calibrations)
+        if hook.calibrates:
+            self._require_calibration(calibration)
+        return replace(model, calibration={name: tensor.to(device) for name, tensor in calibration.items()})
+
+    def _require_calibration(self, calibration: Tensors) -> None:
         needs = f"{self._adapter} needs what a client keeps of its training images"
         if not self._portable.client:
             raise UserError(f"{needs}; name one with --client")
-        if not self._calibration:
+        if not calibration:
             raise UserError(
                 f"{needs}, which this run did not; repeat it into another folder with TTA.METHODS {self._adapter}, "
                 "and with --model-dir so that nothing trains again"
             )
         if list(self.classes) != self._portable.classes:
             raise UserError(f"{needs}, which says nothing of other classes; drop --classes")
-
-
-def image_files(images: Place | Iterable[Place]) -> list[Path]:
-    """The image files among and beneath these paths, each once, in the order given."""
-    files = []
-    for given in [images] if isinstance(images, str | os.PathLike) else images:
-        path = Path(os.path.expanduser(given))  # noqa: PTH111  since Path's own fails on a name such as ~tmp.png
-        if not path.exists():
-            raise UserError(f"there is no {path}; give image files, or folders of them")
-        files += find_images(path) if path.is_dir() else [path]
-    if not files:
-        raise UserError("found no image to label; give image files, or folders of them")
-    return list(dict.fromkeys(files))
 
 
 def _checked_changes(settings: Mapping[str, Any]) -> Values:

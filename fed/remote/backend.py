@@ -10,11 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from yacs.config import CfgNode
 
 from fed.clip.weights import absolute_name
 from fed.data.class_names import name_classes, spelling_key
-from fed.data.dataset import DatasetBase
+from fed.data.dataset import DatasetBase, Datum
+from fed.data.images import Picture
 from fed.evaluation.by_image import site_column
 from fed.evaluation.federation import ClientData, Federation
 from fed.federation.loop import Round
@@ -30,14 +33,14 @@ from fed.runs.identity import clients_record, hashes_of, with_seed
 from fed.runs.layout import has_all_results, stored_record
 from fed.runs.lineup import trainer_names
 from fed.runs.method import Method, all_rows
-from fed.runs.parts import backbone_of, trainer_of
+from fed.runs.parts import backbone_of, features_of, trainer_of
 from fed.runs.results import Measured, Results
 from fed.utils.errors import UserError
 from fed.utils.files import read_json, write_json
 from fed.utils.hashing import digest
 from fed.utils.limits import check_classes
 from fed.utils.stopwatch import Stopwatch
-from fed.utils.tensor_files import Tensors
+from fed.utils.tensor_files import Tensors, prefixed
 from fed.utils.text import a_few
 
 log = logging.getLogger(__name__)
@@ -113,7 +116,7 @@ class RemoteBackend:
         """Does nothing, since each site encodes its own images when it joins."""
 
     def training(self, method: Method, folder: Path) -> tuple[Transport, Watch]:
-        self._transports[method] = sites = OnFlower(self._roster, method.name, method.pool.initial_shared)
+        self._transports[method] = sites = OnFlower(self._roster, method.name, partial(self._upload_like, method))
         started = time.monotonic()
 
         def after_round(record: Round) -> Round:
@@ -160,6 +163,19 @@ class RemoteBackend:
             "label_counts": {},
             "absent": self._absent,
         }
+
+    @torch.no_grad()
+    def _upload_like(self, method: Method, round_number: int) -> Tensors:
+        """Tensors like a round's upload. The server has no images, so it learns the shapes of sums from a blank one."""
+        pool = method.pool
+        if not (pool.learns_from_sums and pool.initial_shared):
+            return pool.initial_shared
+        blank = Picture.of(Datum(pixels=np.zeros((*self.clip.image.size, 3), np.uint8)))
+        batch = features_of(self.cfg, self.clip).batch([blank], pool.trainer.needs, cached=False)
+        with pool.in_round(round_number):
+            pool.load(pool.initial_personal | method.server.shared)
+            labels = torch.zeros(1, dtype=torch.long, device=self.clip.device)
+            return pool.trainer.train().summarise(self.federation.class_lists()[0], batch, labels)
 
     def _site_of(self, client: str) -> str:
         return self._roster.records[client]["site"]
@@ -214,7 +230,7 @@ class RemoteBackend:
         tensors: Tensors = {}
         methods = {}
         for method, transport in self._transports.items():
-            tensors |= {f"{method.name}/{name}": tensor for name, tensor in method.server.deploy(client).items()}
+            tensors |= prefixed(f"{method.name}/", method.server.deploy_with_global(client))
             # Leave out the validation accuracy, which would reveal something about the other sites.
             history = [{key: one[key] for key in one if key != "val_accuracy"} for one in rounds[method.name]]
             methods[method.name] = {"history": history, "state": transport.accepted[client]}

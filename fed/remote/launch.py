@@ -20,9 +20,9 @@ from fed.remote.site import Site
 from fed.remote.sites import Sites
 from fed.remote.transport import Patience
 from fed.remote.wire import pack, unpack
-from fed.runs.first_presets import backend_for
 from fed.runs.folder import locked
-from fed.runs.run import Run
+from fed.runs.resuming import backend_for
+from fed.runs.run import Runner
 from fed.settings.values import Values
 from fed.utils.errors import UserError
 from fed.utils.log import Log
@@ -76,7 +76,7 @@ def serve(chosen: Values, preset: str, endpoint: Endpoint, classes: Sequence[str
                 lambda keys: server_config(chosen, preset, keys),
                 lambda cfg: RemoteBackend(cfg, endpoint.sites, classes, patience, endpoint.connect),
             )
-        Run(backend, chosen, messages=messages).execute()
+        Runner(backend, chosen, messages=messages).execute()
 
 
 def join(server: str, key: SiteKey, data: str, chosen: Values, afresh: bool) -> None:

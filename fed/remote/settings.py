@@ -6,14 +6,14 @@ from typing import Any
 from yacs.config import CfgNode
 
 from fed.federation.trainer import Trainer
-from fed.runs.identity import keys_of
-from fed.runs.lineup import check_adapters, mode_of, trainer_names
+from fed.runs.identity import defaults_of, keys_of
+from fed.runs.lineup import check_adapters, hook_of, mode_of, trainer_names
 from fed.settings.config import checked, resolve
 from fed.settings.dataset_names import FOLDER_DATASET, dataset_entries
 from fed.settings.keys import default_values, engine_keys
 from fed.settings.options import Stage
 from fed.settings.registry import TRAINER_REGISTRY
-from fed.settings.values import Values, changed
+from fed.settings.values import Values, changed, names
 from fed.utils.errors import UserError
 
 _OF_A_SITE = engine_keys(lambda option: option.per_machine)
@@ -33,6 +33,9 @@ def server_config(chosen: Mapping[str, Any], preset: str, left_out: Collection[s
     fixed |= {"DATASET.NAME": FOLDER_DATASET, "FED.PARTITION": "domain", "FED.CHECKPOINT_SECONDS": 0.0}
     cfg = resolve({**chosen, **fixed}, preset, left_out=left_out)
     check_adapters(cfg)
+    for name in names(cfg.TTA.METHODS):
+        if hook_of(cfg, name).shares:
+            raise UserError(f"{name} uploads what it sees in test images, which no site does; use `fedprompt train`")
     if cfg.FED.DP_NOISE and cfg.FED.VALIDATE_EVERY:  # a crash before the checkpoint would release a round twice
         raise UserError("ε would not cover validation across machines; drop FED.VALIDATE_EVERY or FED.DP_NOISE")
     for name in trainer_names(cfg):
@@ -42,8 +45,8 @@ def server_config(chosen: Mapping[str, Any], preset: str, left_out: Collection[s
 
 
 def for_sites(cfg: CfgNode) -> Values:
-    """The values that the server sends to its sites."""
-    values = {key: value for key, value in keys_of(cfg).items() if key not in _OF_A_SITE}
+    """The values that the server sends to its sites. Defaults go too, since a site's own may differ."""
+    values = {key: value for key, value in (defaults_of(cfg) | keys_of(cfg)).items() if key not in _OF_A_SITE}
     return values | {"FED.VALIDATE_EVERY": cfg.FED.VALIDATE_EVERY}
 
 

@@ -22,7 +22,7 @@ from fed.federation.trainer import Classes
 from fed.remote.replies import counts_of
 from fed.runs.layout import CONFIG, LOG, RECORD, RESULTS, client_folder, stored_record
 from fed.runs.method import Method
-from fed.runs.run import Run
+from fed.runs.run import Runner
 from fed.runs.simulation import Simulation
 from fed.utils.errors import UserError
 from fed.utils.log import Log
@@ -52,7 +52,7 @@ class SiteRun:
         self.terms, self._backend, self._folder, self._afresh = terms, backend, folder, afresh
         self._client: str = terms["client"]
         self._stopwatch = Stopwatch()
-        self._run = Run(backend, {}, messages=messages, stopwatch=self._stopwatch, folder=folder)
+        self._run = Runner(backend, {}, messages=messages, stopwatch=self._stopwatch, folder=folder)
         self._methods = {method.name: method for method in backend.methods}
         self._live: dict[str, tuple[int, Transport]] = {}  # by method: the last round trained, and the client
 
@@ -67,12 +67,14 @@ class SiteRun:
             yield
 
     def fit(self, message: Message) -> Message:
-        """Train for one round, and save the state before replying. The loss is logged here and not uploaded."""
+        """Train for one round, and save the state before replying. The loss and logged values stay here."""
         method, orders = self._methods[message.values["method"]], message.values["orders"]
         _, client = self._client_at(method, message.values["state"])
         upload = self._call(client, "fit", Message(message.tensors, orders))
         self._live[method.name] = self._call(client, "save", Message()).values["round"], client
-        log.info(f"{method.name}, round {orders['round']} of {method.rounds}: loss {upload.values['loss']:.4f}")
+        figures = {"loss": upload.values["loss"]} if method.takes_steps else {}
+        shown = [f"{name} {value:.4f}" for name, value in (figures | upload.values.get("logged", {})).items()]
+        log.info(f"{method.name}, round {orders['round']} of {method.rounds}: {', '.join(shown) or 'done'}")
         return Message(upload.tensors)
 
     def validate(self, message: Message) -> Message:
@@ -87,7 +89,7 @@ class SiteRun:
         self._live.clear()
         for name, ending in message.values["methods"].items():
             method, state = self._methods[name], self._stored_state(name, ending["state"])
-            method.server.shared = under(f"{name}/", message.tensors)
+            method.server.take_over(under(f"{name}/", message.tensors))
             write_checkpoint(method.checkpoint(self._folder), method.server, ending["history"], {self._client: state})
         by_row = self._run.results()["clients"]
         return Message(values={row: counts_of(*scores[self._client].values()) for row, scores in by_row.items()})

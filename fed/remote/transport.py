@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from fed.federation.messages import Message
@@ -78,10 +79,13 @@ class OnFlower:
 
     A site saves its state whenever it trains, and every message names the round whose state it must continue from.
     So a site discards a round whose upload came too late, and `save` and `restore` need no message to the sites.
+
+    Args:
+        upload_like: given a round, tensors with the names, shapes and types that its uploads must have.
     """
 
-    def __init__(self, roster: Roster, method: str, shared: Tensors) -> None:
-        self._roster, self._method, self._shared = roster, method, shared
+    def __init__(self, roster: Roster, method: str, upload_like: Callable[[int], Tensors]) -> None:
+        self._roster, self._method, self._upload_like = roster, method, upload_like
         self.accepted = dict.fromkeys(roster.records, 0)  # each client's last round that went into the average
 
     @property
@@ -105,9 +109,8 @@ class OnFlower:
 
     def _fit(self, messages: Mapping[str, Message]) -> dict[str, Message]:
         number, needed = next(iter(messages.values())).values["orders"]["round"], self._roster.patience.needed
-        uploads = self._roster.ask(
-            "fit", messages, lambda reply: check_upload(reply, self._shared), needed(len(messages)), f"round {number}"
-        )
+        check = partial(check_upload, like=self._upload_like(number))
+        uploads = self._roster.ask("fit", messages, check, needed(len(messages)), f"round {number}")
         self.accepted |= dict.fromkeys(uploads, number)
         sizes = {client: self._roster.records[client]["training_images"] for client in uploads}
         return {client: Message(upload.tensors, {"examples": sizes[client]}) for client, upload in uploads.items()}

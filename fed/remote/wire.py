@@ -9,7 +9,7 @@ import torch
 from fed.federation.messages import Message
 from fed.utils.tensor_files import under
 
-PROTOCOL = 1  # increase it when a change to the messages makes older servers or sites incompatible
+PROTOCOL = 2  # increase it when a change to the messages makes older servers or sites incompatible
 
 _VALUES, _TENSORS = "values", "tensors/"
 

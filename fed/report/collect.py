@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from fed.runs.layout import CONFIG, RECORD, RESULTS
-from fed.settings.stages import VARY_BY_SEED, differences, of_row
-from fed.settings.values import Values
+from fed.runs.layout import CONFIG, DEFAULTS, RECORD, RESULTS
+from fed.settings.stages import VARY_BY_SEED, differences, of_row, without_code
+from fed.settings.values import Values, as_stored, method_node
 from fed.settings.yaml_files import read_yaml
 from fed.utils.errors import UserError
 from fed.utils.files import read_json
@@ -36,8 +37,26 @@ class RunRow:
     @property
     def settings(self) -> Values:
         """The run's settings that this row depends on."""
+        return self._of_row(without_code(self.record["settings"]))
+
+    def revisions_since(self, other: "RunRow") -> str:
+        """How the code or the defaults behind the other's row differ from this one's; empty if they do not."""
+        there, here = other.defaults, self.defaults
+        there, here = ({key: one[key] for key in there.keys() & here.keys()} for one in (there, here))
+        codes = {one.results["rows"][one.row].get("code", "") for one in (self, other)}
+        return differences(there, here, {}) or ("other code" if len(codes) > 1 else "")
+
+    @cached_property
+    def defaults(self) -> Values:
+        """The keys of this row that were at their defaults. The first release kept those only in its config."""
+        if DEFAULTS in self.record:
+            return self._of_row(self.record[DEFAULTS])
+        unset = self.values.keys() - self.record["settings"].keys()
+        return self._of_row(as_stored({key: self.values[key] for key in unset if method_node(key)}))
+
+    def _of_row(self, settings: Values) -> Values:
         row = self.results["rows"][self.row]
-        return of_row(self.record["settings"], row["trainer"], row["personalised"], row["adapter"])
+        return of_row(settings, row["trainer"], row["personalised"], row["adapter"])
 
 
 @dataclass
@@ -89,12 +108,15 @@ class Collected:
 
 def collect(paths: Sequence[Path]) -> Collected:
     """Each path is a benchmark's index, a run folder, or a folder with run folders anywhere below it."""
-    found: dict[tuple[str, str], Series] = {}
+    found: dict[tuple[str, str], list[Series]] = {}  # by dataset and label: one for each version of the method
     titles, notes = [], []
 
     def add(label: str, run: RunRow, **about: Any) -> None:
         dataset = run.results["dataset"]
-        found.setdefault((dataset, label), Series(label, dataset, **about)).add(run)
+        versions = found.setdefault((dataset, label), [])
+        if not (alike := [series for series in versions if not run.revisions_since(series.runs[0])]):
+            versions += (alike := [Series(label, dataset, **about)])
+        alike[0].add(run)
 
     for path in paths:
         if path.is_file() and path.name != RESULTS:
@@ -116,7 +138,19 @@ def collect(paths: Sequence[Path]) -> Collected:
                 add(run.row, run)
     if not found:
         raise UserError(f"there is no finished run in {', '.join(map(str, paths))}; finish one first")
-    return Collected("; ".join(titles) or "Results", list(found.values()), notes)
+    notes += [note for versions in found.values() if versions[1:] for note in _numbered(versions)]
+    return Collected("; ".join(titles) or "Results", list(chain(*found.values())), notes)
+
+
+def _numbered(versions: list[Series]) -> list[str]:
+    """Number the versions of one method, oldest first, and return a note on each."""
+    versions.sort(key=lambda series: min((run.folder / RESULTS).stat().st_mtime for run in series.runs))
+    notes, first = [], versions[0].runs[0]
+    for number, series in enumerate(versions, 1):
+        series.label += f" (version {number})"
+        changes = series.runs[0].revisions_since(first)
+        notes.append(f"{series.label} is in {series.runs[0].folder}{changes and f'. Against version 1: {changes}'}.")
+    return notes
 
 
 def _index(path: Path) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from pylatexenc.latexencode import RULE_DICT, UnicodeToLatexConversionRule, UnicodeToLatexEncoder
 from tabulate import tabulate
@@ -40,20 +41,33 @@ def as_latex(tables: Sequence[Table]) -> str:
     )
 
 
+def as_records(tables: Sequence[Table]) -> list[dict[str, Any]]:
+    """A dict for each figure, which suits a data frame, a pivot table or a plotting library."""
+    return [
+        {
+            "dataset": table.dataset,
+            **{fact: line.series.runs[0].results[fact] for fact in ("backbone", "protocol", "split")},
+            "method": line.series.label,
+            "column": column,
+            "seeds": len(line.series.runs),
+            "mean": figure.mean,
+            "sample_sd": figure.deviation,
+            "paper": figure.paper,
+        }
+        for table in tables
+        for line in table.lines
+        for column, figure in line.figures.items()
+    ]
+
+
 def as_csv(tables: Sequence[Table]) -> str:
-    """One figure on each line, which suits a pivot table or a plotting library."""
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(
-        ["dataset", "backbone", "protocol", "split", "method", "column", "seeds", "mean", "sample_sd", "paper"]
-    )
-    for table in tables:
-        for line in table.lines:
-            results = line.series.runs[0].results
-            about = [table.dataset, results["backbone"], results["protocol"], results["split"], line.series.label]
-            for column, figure in line.figures.items():
-                numbers = ["" if one is None else f"{one:.4f}" for one in (figure.mean, figure.deviation, figure.paper)]
-                writer.writerow([*map(no_formula, [*about, column]), len(line.series.runs), *numbers])
+    """One figure on each line."""
+
+    def cell(value: object) -> object:
+        return no_formula(value) if isinstance(value, str) else f"{value:.4f}" if isinstance(value, float) else value
+
+    records, text = as_records(tables), io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([list(records[0]), *(map(cell, one.values()) for one in records)])
     return text.getvalue().removesuffix("\n")
 
 

@@ -22,7 +22,7 @@ Watch = Callable[[Round], Round]  # sees the record of a round, and returns it w
 class Backend(Protocol):
     """The part of a run that depends on where the clients are.
 
-    `Simulation` keeps all clients in this process, and `RemoteBackend` reaches them on other machines. `Run` drives
+    `Simulation` keeps all clients in this process, and `RemoteBackend` reaches them on other machines. `Runner` drives
     either one through the methods below.
     """
 

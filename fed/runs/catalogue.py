@@ -7,14 +7,19 @@ from tabulate import tabulate
 
 from fed.data.partitions import PARTITIONS
 from fed.settings.config import presets
-from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
+from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, SERVER_REGISTRY, TRAINER_REGISTRY
 from fed.settings.yaml_files import load_yaml, read_yaml, shipped
 
 
 def catalogue() -> Iterator[str]:
     """A table for each kind of thing."""
     stems = {read_yaml(path)["DATASET.NAME"]: stem for stem, path in shipped("datasets").items()}
-    sections = {"Trainers": TRAINER_REGISTRY, "Adapters": ADAPTER_REGISTRY, "Datasets": DATASET_REGISTRY}
+    sections = {
+        "Trainers": TRAINER_REGISTRY,
+        "Adapters": ADAPTER_REGISTRY,
+        "Server rules": SERVER_REGISTRY,
+        "Datasets": DATASET_REGISTRY,
+    }
     for heading, registry in sections.items():
         summaries = {stems.get(name, name): _summary(registry.get(name)) for name in registry.registered_names()}
         yield _table(heading, summaries)

@@ -1,5 +1,6 @@
 """Taking a folder for one run: locking it, checking that it holds no other, and starting its files."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import Any
 import filelock
 from yacs.config import CfgNode
 
-from fed.runs.layout import CONFIG, LOG, RECORD, RESULTS, stored_record
-from fed.settings.keys import default_values
-from fed.settings.stages import differences
+from fed.runs.identity import changes_since, defaults_of
+from fed.runs.layout import CONFIG, DEFAULTS, LOG, RECORD, RESULTS, stored_record
+from fed.settings.stages import is_code
 from fed.settings.values import Values
 from fed.utils.errors import UserError
 from fed.utils.files import remove_partial_files, write_json, write_yaml
+
+log = logging.getLogger(__name__)
 
 _LOCK = ".lock"
 
@@ -40,16 +43,27 @@ def is_in_use(folder: Path) -> bool:
         return False
 
 
-def check_folder(folder: Path, settings: Values, methods: Iterable[str], hosted: bool) -> None:
+def check_folder(folder: Path, cfg: CfgNode, settings: Values, methods: Iterable[str], hosted: bool) -> None:
     """Refuse a folder that holds a run with other settings, or another program's files that we would overwrite.
 
     `hosted` says that we run inside CoOp's train.py.
     """
-    if record := stored_record(folder):
-        if changes := differences(record["settings"], settings, default_values()):
+    if stored_record(folder):
+        if changes := changes_since(folder, cfg, settings):
             raise UserError(f"{folder} holds a run with other settings ({changes}); set another OUTPUT_DIR")
     elif name := _foreign_file(folder, methods, hosted):
         raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")
+
+
+def adopt_code(folder: Path, cfg: CfgNode, settings: Values) -> None:
+    """Give a run of the first release a record of the user's code, so that any edit from now on is noticed."""
+    record, code = stored_record(folder), {key: value for key, value in settings.items() if is_code(key)}
+    if record and code and DEFAULTS not in record:
+        log.warning(
+            f"{folder} is from the first release, which kept no record of your code. It is taken to be the code that "
+            "you have now; if that has changed, move the folder away."
+        )
+        write_json(folder / RECORD, record | {"settings": record["settings"] | code, DEFAULTS: defaults_of(cfg)})
 
 
 def begin_folder(folder: Path, cfg: CfgNode, record: Mapping[str, Any]) -> None:

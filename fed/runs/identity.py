@@ -1,6 +1,7 @@
 """What identifies a run: the settings that its results depend on, and the folder that they name."""
 
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,38 +9,90 @@ from yacs.config import CfgNode
 
 from fed.evaluation.federation import Federation
 from fed.runs.backend import Backend
-from fed.runs.layout import stored_record
+from fed.runs.layout import CONFIG, DEFAULTS, stored_record
 from fed.runs.lineup import trainer_names
 from fed.settings.dataset_names import without_paths
-from fed.settings.keys import all_options, engine_keys
-from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
-from fed.settings.stages import BACKBONE, TEST_IMAGES, TRAINING_IMAGES, VARY_BY_SEED
+from fed.settings.keys import ENGINE_OPTIONS, all_options, default_values, engine_keys
+from fed.settings.registry import ADAPTER_REGISTRY, SERVER_REGISTRY, TRAINER_REGISTRY
+from fed.settings.stages import BACKBONE, TEST_IMAGES, TRAINING_IMAGES, VARY_BY_SEED, differences, is_code, without_code
 from fed.settings.values import Values, as_stored, changed, flatten, method_node, names
+from fed.settings.yaml_files import read_yaml
 from fed.utils.hashing import digest
 
+_PATHS = engine_keys(lambda option: option.names_content)
 
-def current_settings(backend: Backend) -> Values:
-    """All that the results depend on. Images and weights count by their content, so their files may move."""
-    paths = engine_keys(lambda option: option.names_content)
-    settings = {key: value for key, value in keys_of(backend.cfg).items() if key not in paths}
-    settings |= {key: without_paths(settings[key]) for key in ("DATASET.NAME", "DATASET.TARGETS") if key in settings}
+
+def current_settings(backend: Backend, cfg: CfgNode | None = None) -> Values:
+    """All that the results depend on, except the keys at their defaults. `cfg` stands in for the back end's config.
+
+    Images and weights count by their content, so their files may move.
+    """
     of_methods = {key: value for method in backend.methods for key, value in method.settings.items()}
-    return as_stored(settings) | backend.data_hashes | {BACKBONE: backend.clip.identity} | of_methods
+    return settings_of(cfg or backend.cfg) | backend.data_hashes | {BACKBONE: backend.clip.identity} | of_methods
+
+
+def settings_of(cfg: CfgNode) -> Values:
+    """The config's part of `current_settings`, which holds no path."""
+    settings = {key: value for key, value in keys_of(cfg).items() if key not in _PATHS}
+    settings |= {key: without_paths(settings[key]) for key in ("DATASET.NAME", "DATASET.TARGETS") if key in settings}
+    return as_stored(settings)
 
 
 def keys_of(cfg: CfgNode) -> Values:
-    """The config values that the results depend on.
+    """The config values that the results depend on, and that name a run's folder.
 
-    Those at their defaults are left out, so that a key added by a later release does not change a run's identity.
+    Those at their defaults are left out, so that a key added by a later release moves no folder.
     """
+    options = all_options()
+    return {key: value for key, value in _bearing(cfg).items() if value != options[key].default}
+
+
+def defaults_of(cfg: CfgNode) -> Values:
+    """The values that `keys_of` leaves out. A run records them too, since a default may change."""
+    options = all_options()
+    at_default = {key: value for key, value in _bearing(cfg).items() if value == options[key].default}
+    return as_stored({key: value for key, value in at_default.items() if _has_own_bearing(key)})
+
+
+def stored_settings(folder: Path, cfg: CfgNode) -> Values:
+    """The settings of the run in this folder, with the defaults that it had for the keys that `cfg`'s run reads."""
+    record = stored_record(folder)
+    if DEFAULTS in record:
+        defaults = record[DEFAULTS]
+    else:  # the first release kept them only in its config
+        defaults = as_stored(read_yaml(folder / CONFIG)) if (folder / CONFIG).is_file() else {}
+    kept = {key: defaults[key] for key in _bearing(cfg) if key in defaults and _has_own_bearing(key)}
+    return kept | record["settings"]
+
+
+def changes_since(folder: Path, cfg: CfgNode, settings: Values, part: Callable[[Values], Values] = dict) -> str:
+    """How these settings differ from those of the run in `folder`, for a message; empty if they do not.
+
+    Args:
+        part: picks the settings to compare.
+    """
+    if DEFAULTS not in stored_record(folder):  # the first release recorded no code
+        settings = without_code(settings)
+    return differences(part(stored_settings(folder, cfg)), part(settings), default_values())
+
+
+def _bearing(cfg: CfgNode) -> Values:
+    """Every config value that can move a result of this run."""
     used = [TRAINER_REGISTRY.get(name) for name in trainer_names(cfg)]
     used += [ADAPTER_REGISTRY.get(name) for name in names(cfg.TTA.METHODS)]
     nodes, options = {"", *(kind.config_node() for kind in used)}, all_options()
+    of_rule = f"{SERVER_REGISTRY.get(cfg.FED.SERVER).config_node()}."
     return {
         key: value
         for key, value in flatten(cfg).items()
-        if value != options[key].default and not options[key].may_change and method_node(key) in nodes
+        if not options[key].may_change and method_node(key) in nodes
+        if key.startswith(of_rule) or not key.startswith("SERVER.")
     }
+
+
+def _has_own_bearing(key: str) -> bool:
+    """False for a path or a dataset's own key, which count through the content of the images and weights."""
+    return key not in _PATHS and (key in ENGINE_OPTIONS or not key.startswith("DATASET."))
 
 
 def hashes_of(federation: Federation) -> Values:
@@ -49,12 +102,24 @@ def hashes_of(federation: Federation) -> Values:
 
 def locate(cfg: CfgNode, dataset: str, settings: Values) -> Path:
     """OUTPUT_DIR with its placeholders filled in. Runs that differ only in their seed have the same {settings}."""
-    alike = {key: value for key, value in settings.items() if key not in VARY_BY_SEED}
-    fields = {"dataset": dataset, "trainer": cfg.TRAINER.NAME, "settings": digest(alike)[:8], "seed": cfg.SEED}
-    output_dir = cfg.OUTPUT_DIR
-    for field, value in fields.items():
-        output_dir = output_dir.replace(f"{{{field}}}", str(value))
-    return Path(output_dir).expanduser()
+
+    def filled(settings: Values) -> Path:
+        alike = {key: value for key, value in settings.items() if key not in VARY_BY_SEED}
+        fields = {"dataset": dataset, "trainer": cfg.TRAINER.NAME, "settings": digest(alike)[:8], "seed": cfg.SEED}
+        output_dir = cfg.OUTPUT_DIR
+        for field, value in fields.items():
+            output_dir = output_dir.replace(f"{{{field}}}", str(value))
+        return Path(output_dir).expanduser()
+
+    return folder_by_code(filled, settings)
+
+
+def folder_by_code(name: Callable[[Values], Path], settings: Values) -> Path:
+    """The folder that `name` gives these settings. The first release left the code out, and its runs stay there."""
+    record = stored_record(earlier := name(without_code(settings)))
+    code = {key: value for key, value in settings.items() if is_code(key)}
+    is_same = record and (DEFAULTS not in record or code.items() <= record["settings"].items())
+    return earlier if is_same else name(settings)
 
 
 def with_seed(cfg: CfgNode) -> CfgNode:

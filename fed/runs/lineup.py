@@ -1,14 +1,17 @@
-"""Which trainers a config runs, and in which mode. None of this needs data or weights."""
-
-from collections.abc import Iterable
+"""Which trainers and adapters a config runs, in which mode and for how long. None of this needs data or weights."""
 
 from yacs.config import CfgNode
 
 from fed.evaluation.protocols import CLIENTS_WITH_OWN_CLASSES, check_protocol
+from fed.federation.checks import overrides
+from fed.federation.trainer import Trainer
 from fed.settings.dataset_names import count_datasets
-from fed.settings.registry import TRAINER_REGISTRY
-from fed.settings.values import names, node
-from fed.utils.errors import UserError
+from fed.settings.options import HasOptions
+from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+from fed.settings.stages import code_key
+from fed.settings.values import Values, names, node
+from fed.testtime.hook import Hook
+from fed.utils.code import code_hash
 
 
 def trainer_names(cfg: CfgNode) -> list[str]:
@@ -32,6 +35,31 @@ def mode_of(cfg: CfgNode, name: str) -> str:
     return cfg.FED.MODE or usual_mode(cfg, name)
 
 
+def usual_rounds(cfg: CfgNode, name: str) -> int:
+    """The trainer's rounds, or its epochs if it is centralised, before any cap of its own."""
+    kind = TRAINER_REGISTRY.get(name)
+    if overrides(kind, Trainer, "summarise"):
+        return kind.exchanges
+    return cfg.OPTIM.MAX_EPOCH if mode_of(cfg, name) == "centralised" else cfg.FED.ROUNDS
+
+
+def rounds_of(cfg: CfgNode, name: str) -> int:
+    """The rounds or epochs for which the trainer runs."""
+    usual, cap = usual_rounds(cfg, name), node(cfg, TRAINER_REGISTRY.get(name).config_node()).MAX_ROUNDS
+    return usual if cap < 0 else min(cap, usual)
+
+
+def hook_of(cfg: CfgNode, adapter: str) -> Hook:
+    """The hook that runs this test-time adapter with its options from the config. An unknown name is a UserError."""
+    kind = ADAPTER_REGISTRY.require(adapter)
+    return Hook(kind, node(cfg, kind.config_node()))
+
+
+def code_settings(*kinds: type[HasOptions]) -> Values:
+    """The settings that stand for the code of these classes. Our own classes have none."""
+    return {code_key(kind.config_node(), kind.__name__): code for kind in kinds if (code := code_hash(kind))}
+
+
 def check_config(cfg: CfgNode) -> None:
     """Refuse whatever can be refused before any data or weights are read."""
     check_protocol(cfg, count_datasets(cfg.DATASET.NAME))
@@ -39,16 +67,18 @@ def check_config(cfg: CfgNode) -> None:
 
 
 def check_adapters(cfg: CfgNode) -> None:
-    """Refuse a trainer that the adapters cannot follow."""
-    name, adapters = cfg.TRAINER.NAME, names(cfg.TTA.METHODS)
-    kind = TRAINER_REGISTRY.get(name)
-    if adapters and name in trainer_names(cfg) and not kind.offers_prompt(node(cfg, kind.config_node())):
-        raise no_prompt_error(name, adapters)
-
-
-def no_prompt_error(trainer: str, adapters: Iterable[str]) -> UserError:
-    """The error to raise when test-time adapters follow a trainer that has no single prompt for them to adapt."""
-    return UserError(
-        f"{trainer} has no single prompt for {', '.join(adapters)} to start from; "
-        "set TTA.METHODS to '', or use a trainer that has one"
-    )
+    """Refuse adapters that need something which the trainer's class shows that it lacks."""
+    name = cfg.TRAINER.NAME
+    if name not in trainer_names(cfg):
+        return
+    kind, mode = TRAINER_REGISTRY.get(name), mode_of(cfg, name)
+    has_prompt = kind.offers_prompt(node(cfg, kind.config_node()))
+    is_alone = mode == "local" and overrides(kind, Trainer, "build")
+    keeps_apart = mode == "federated" and kind.personal and not overrides(kind, Trainer, "make_global")
+    has = {
+        "prompt": has_prompt,
+        "class_features": has_prompt or overrides(kind, Trainer, "features_of_classes"),
+        "global": not (is_alone or keeps_apart),
+    }
+    for adapter in names(cfg.TTA.METHODS):
+        hook_of(cfg, adapter).require(f"{name} (local)" if is_alone else name, [need for need in has if not has[need]])

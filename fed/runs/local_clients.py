@@ -1,7 +1,7 @@
 """One method's clients in this process."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +10,10 @@ from yacs.config import CfgNode
 from fed.clip.backbone import Backbone
 from fed.clip.features import ImageFeatures
 from fed.evaluation.federation import ClientData, Federation
-from fed.evaluation.scoring import SCORES, Evaluator, Row, ScoringClient, score_held_out
+from fed.evaluation.held_out import score_held_out
+from fed.evaluation.scoring import Evaluator, Row
+from fed.evaluation.scoring_client import SCORES, ScoringClient
+from fed.evaluation.trial import check_adapters
 from fed.federation.client import Client, ClientSetup
 from fed.federation.in_process import InProcess
 from fed.federation.loop import restore_checkpoint, rounds_done
@@ -19,11 +22,9 @@ from fed.federation.optimisation import Optimisation
 from fed.federation.trainer import Classes
 from fed.runs.backend import Watch
 from fed.runs.layout import client_folder
-from fed.runs.lineup import no_prompt_error
 from fed.runs.method import Method
 from fed.runs.parts import augmentation_of, evaluator_of, optimisation_of, trainer_of
 from fed.runs.results import Measured, Scores
-from fed.testtime.hook import clip_prompt
 from fed.utils.errors import UserError
 from fed.utils.files import read_json, write_json
 from fed.utils.progress import progress
@@ -55,23 +56,23 @@ class LocalClients:
         clients = cls(cfg, method, federation, features)
         batch = features.batch([federation.test_sets()[0][0].picture])
         for classes in progress(f"Checking {method.name}", "class list", federation.class_lists(), delay=2):
-            method.pool.logits(method.pool.initial_state, classes, batch)
+            method.pool.try_out(classes, batch)
             clip.budget.retrying(partial(clients.check_adapters, classes))
         return clients
 
     def check_adapters(self, classes: Classes) -> None:
-        """Refuse adapters that cannot work on these classes."""
-        method, clip = self.method, self.method.trainer.clip
-        calibrating = [adapter for adapter, hook in method.hooks.items() if hook.calibrates]
-        if calibrating and self.federation.held_out:
-            raise UserError(
-                f"{calibrating[0]} is calibrated on a client's own classes, and PROTOCOL {self.cfg.PROTOCOL} tests on "
-                "others; take it out of TTA.METHODS, or use PROTOCOL BRFL or official"
-            )
-        if method.hooks:
-            if method.pool.prompt(method.pool.initial_state, classes) is None:
-                raise no_prompt_error(method.name, method.hooks)
-            clip.text.encode(clip_prompt(clip, classes.template, classes.names))
+        """Refuse adapters that cannot follow this method, or cannot work on these classes."""
+        for name, hook in self.method.hooks.items():
+            if self.federation.held_out and (hook.calibrates or hook.shares):
+                what = (
+                    "is calibrated on a client's own classes" if hook.calibrates else "shares between clients' streams"
+                )
+                raise UserError(
+                    f"{name} {what}, and PROTOCOL {self.cfg.PROTOCOL} tests on other images; take it out of "
+                    "TTA.METHODS, or use PROTOCOL BRFL or official"
+                )
+        if self.method.hooks:
+            check_adapters(self._evaluator(), classes, self.federation)
 
     def new(self, folder: Path) -> dict[str, ScoringClient]:
         """Every client, as it is before the first round."""
@@ -106,7 +107,7 @@ class LocalClients:
                 method.ask(transport, "personalise", "Fine-tuning", epochs=fed.FINETUNE_EPOCHS, lr=lr)
         for row in method.rows:
             with stopwatch.timing(f"score {row.name}", f"Scoring {row.name}"):
-                replies = method.ask(transport, "score", row.name, **asdict(row))
+                replies = method.score(transport, row)
                 measured.clients[row.name] = {client: reply.values for client, reply in replies.items()}
                 measured.held_out[row.name] = self._held_out_scores(folder, row, clients)
         method.trainer.zero_grad()  # to free the memory for the next method
@@ -137,7 +138,7 @@ class LocalClients:
             method.prox_mu,
             method.initial_weights.optimiser if method.initial_weights else {},
         )
-        return evaluator_of(cfg, setup, method.hooks)
+        return evaluator_of(cfg, setup, method.hooks, method.name)
 
     def _clients_in_memory(self, optimisation: Optimisation) -> float:
         """How many clients' state fits FED.CLIENT_MEMORY_GB. That of the others waits on disk while they are idle."""

@@ -1,25 +1,31 @@
 """A trainer as one run uses it: its rows of the table, its schedule and its server. It knows no client."""
 
+from collections import ChainMap
 from collections.abc import Callable, Iterable
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 
 from yacs.config import CfgNode
 
 from fed.evaluation.scoring import Row
+from fed.evaluation.scoring_client import combined
+from fed.federation.checks import overrides
 from fed.federation.loop import Round, Schedule, rounds_done
 from fed.federation.messages import Message, Transport
 from fed.federation.optimisation import rates
-from fed.federation.privacy import NoisyAvg, epsilon
-from fed.federation.server import FedAvg
+from fed.federation.privacy import epsilon
 from fed.federation.trainer import Trainer
 from fed.federation.trainer_pool import TrainerPool
 from fed.runs.initial_weights import InitialWeights
 from fed.runs.layout import CHECKPOINT
-from fed.runs.lineup import mode_of, usual_mode
-from fed.runs.parts import hook_of, learning_rate_of
+from fed.runs.lineup import code_settings, hook_of, mode_of, rounds_of, usual_mode, usual_rounds
+from fed.runs.parts import learning_rate_of, server_of
+from fed.settings.registry import SERVER_REGISTRY
+from fed.settings.stages import is_code
 from fed.settings.values import Values, names
 from fed.utils.errors import UserError
+from fed.utils.hashing import digest
 
 PoolMaker = Callable[[Trainer, str, int], TrainerPool]  # given the trainer, its mode and DATALOADER.CHUNK
 
@@ -45,27 +51,30 @@ class Method:
         own_settings: Values | None = None,
     ) -> None:
         self._cfg, self._make_pool, self.trainer = cfg, make_pool, trainer
-        self.settings = dict(own_settings or {})
         self.node = trainer.config_node()
         self.trains = any(parameter.requires_grad for parameter in trainer.parameters())
         self.mode = mode_of(cfg, name) if self.trains else "centralised"
         title = title or trainer.trains_as or name
         self.name = _row_name(title, self.mode, usual_mode(cfg, name)) if self.trains else name
 
-        self.prox_mu = cfg.FED.PROX_MU if self.mode == "federated" else 0.0
+        self.takes_steps = self.trains and not overrides(trainer, Trainer, "summarise")
+        self.prox_mu = cfg.FED.PROX_MU if self.mode == "federated" and self.takes_steps else 0.0
         self.lr = learning_rate_of(cfg, trainer)
-        self.usual_rounds = cfg.OPTIM.MAX_EPOCH if self.mode == "centralised" else cfg.FED.ROUNDS
-        cap = trainer.options.MAX_ROUNDS
-        self.rounds = self.usual_rounds if cap < 0 else min(cap, self.usual_rounds)
+        self.usual_rounds, self.rounds = usual_rounds(cfg, name), rounds_of(cfg, name)
         self.initial_weights: InitialWeights | None = None
 
         # Fine-tuning and adapters follow the named trainer only. The others are scored as trained.
         self.is_named = name == cfg.TRAINER.NAME
         self.personalises = self.is_named and self.trains and cfg.FED.FINETUNE_EPOCHS > 0
         self.hooks = {adapter: hook_of(cfg, adapter) for adapter in names(cfg.TTA.METHODS) if self.is_named}
+        if cfg.FED.DP_NOISE and (sharing := [adapter for adapter, hook in self.hooks.items() if hook.shares]):
+            raise UserError(f"{sharing[0]} shares at test time, which noise would not cover; drop it or FED.DP_NOISE")
         self.rows = [Row(self.name)]
         self.rows += [Row(f"{self.name}+FT", personalised=True)] if self.personalises else []
         self.rows += [Row(adapter, self.personalises, adapter) for adapter in self.hooks]
+        self._of_training = (own_settings or {}) | code_settings(type(trainer), SERVER_REGISTRY.get(cfg.FED.SERVER))
+        self._of_adapters = {adapter: code_settings(hook.adapter) for adapter, hook in self.hooks.items()}
+        self.settings = dict(ChainMap(self._of_training, *self._of_adapters.values()))
         self._take_trainers_weights()
 
     @property
@@ -82,10 +91,15 @@ class Method:
             rates=rates(self.lr, self.rounds, optim.LR_SCHEDULER, *warmup)[done:],
             seed=cfg.SEED,
             local_epochs=1 if self.mode == "centralised" else cfg.FED.LOCAL_EPOCHS,
-            fraction=cfg.FED.FRACTION if self.mode == "federated" else 1.0,
+            fraction=cfg.FED.FRACTION if self.mode == "federated" and self.takes_steps else 1.0,
             checkpoint_seconds=cfg.FED.CHECKPOINT_SECONDS,
             all_start=self.trainer.first_round_needs_all,
         )
+
+    def code_of(self, row: Row) -> str:
+        """A hash of the user's code behind this row, or "" if there is none."""
+        settings = self._of_training | self._of_adapters.get(row.adapter, {})
+        return digest(hashes) if (hashes := [settings[key] for key in sorted(settings) if is_code(key)]) else ""
 
     def checkpoint(self, run_folder: Path) -> Path:
         return run_folder / self.name / CHECKPOINT
@@ -109,6 +123,14 @@ class Method:
         messages = {client: Message(self.server.deploy(client), values) for client in clients.clients}
         return clients.call(verb, messages, label)
 
+    def score(self, clients: Transport, row: Row) -> dict[str, Message]:
+        """Have every client score the row. If its adapter shares at test time, that exchange comes first."""
+        messages = {one: Message(self.server.deploy_with_global(one), asdict(row)) for one in clients.clients}
+        if row.adapter and (hook := self.hooks[row.adapter]).shares:
+            received = combined(hook, clients.call("share", messages, "Sharing"), self._cfg.SEED)
+            messages = {one: Message(sent.tensors | received[one], sent.values) for one, sent in messages.items()}
+        return clients.call("score", messages, row.name)
+
     def with_validation(self, clients: Transport, record: Round) -> Round:
         """The record of a round, with the clients' mean validation accuracy if that is due."""
         every, number = self._cfg.FED.VALIDATE_EVERY, record["round"]
@@ -121,12 +143,9 @@ class Method:
         """Make the pool and the server, which both start from the weights that the trainer has now."""
         cfg = self._cfg
         self.pool = self._make_pool(self.trainer, self.mode, cfg.DATALOADER.CHUNK)
-        self.server = self.pool.server(cfg.FED.WEIGHTS == "size", cfg.SEED)
+        self.server = server_of(cfg, self.pool)
         self.epsilon: float | None = None
         if cfg.FED.DP_CLIP and self.mode == "federated" and self.pool.initial_shared:
-            if type(self.server) is not FedAvg:
-                raise UserError(f"{self.name} has a server of its own, which noise would not cover; drop FED.DP_CLIP")
-            self.server = NoisyAvg(self.pool.initial_shared, cfg.FED.DP_CLIP, cfg.FED.DP_NOISE)
             self.epsilon = epsilon(cfg.FED.DP_NOISE, self.rounds, cfg.FED.DP_DELTA)
 
 

@@ -16,6 +16,8 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
     for method in trained:
         if method.mode == "local":
             lines.append(f"{method.name}: each client trained alone.")
+        if method.mode == "federated" and ENGINE_OPTIONS["FED.SERVER"].default != cfg.FED.SERVER:
+            lines.append(f"{method.name}: the server's rule was {cfg.FED.SERVER}.")
         if method.prox_mu:
             lines.append(f"{method.name} trained with FedProx, at μ = {method.prox_mu:g}.")
         if method.epsilon is not None:
@@ -31,8 +33,9 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
     if cfg.FED.DP_NOISE and len(noisy := [method.rounds for method in trained if method.epsilon is not None]) > 1:
         lines.append(f"Together they have ε = {epsilon(cfg.FED.DP_NOISE, sum(noisy), cfg.FED.DP_DELTA):,.2f}.")
     lines += [f"{method.name}: {note}" for method in methods for note in method.trainer.notes]
-    if any(method.lr != cfg.OPTIM.LR for method in trained):
-        lines.append(f"Learning rates: {', '.join(f'{method.name} {method.lr:g}' for method in trained)}.")
+    stepping = [method for method in trained if method.takes_steps]
+    if any(method.lr != cfg.OPTIM.LR for method in stepping):
+        lines.append(f"Learning rates: {', '.join(f'{method.name} {method.lr:g}' for method in stepping)}.")
     has_adapters = any(method.hooks for method in methods)
     usual_views = ENGINE_OPTIONS["TTA.VIEWS"].default
     if has_adapters and usual_views != cfg.TTA.VIEWS:

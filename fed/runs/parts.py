@@ -10,10 +10,13 @@ from fed.clip.features import ImageFeatures
 from fed.data.views import Augmentation
 from fed.evaluation.scoring import Evaluator
 from fed.federation.client import ClientSetup
+from fed.federation.coordinator import Coordinator
 from fed.federation.optimisation import Optimisation
+from fed.federation.privacy import Noise
 from fed.federation.trainer import Trainer
-from fed.federation.trainer_pool import seeded_trainer
-from fed.settings.registry import ADAPTER_REGISTRY, TRAINER_REGISTRY
+from fed.federation.trainer_pool import TrainerPool, seeded_trainer
+from fed.runs.lineup import rounds_of
+from fed.settings.registry import SERVER_REGISTRY, TRAINER_REGISTRY
 from fed.settings.values import node
 from fed.testtime.hook import Hook
 from fed.utils.files import cache_root
@@ -32,13 +35,17 @@ def features_of(cfg: CfgNode, clip: Backbone) -> ImageFeatures:
 def trainer_of(cfg: CfgNode, name: str, clip: Backbone, classnames: tuple[str, ...]) -> Trainer:
     """The registered trainer with the first weights that the run's seed gives it."""
     kind = TRAINER_REGISTRY.get(name)
-    return seeded_trainer(kind, clip, node(cfg, kind.config_node()), classnames, cfg.SEED)
+    return seeded_trainer(kind, clip, node(cfg, kind.config_node()), classnames, cfg.SEED, rounds_of(cfg, name))
 
 
-def hook_of(cfg: CfgNode, adapter: str) -> Hook:
-    """The hook that runs this test-time adapter with its options from the config. An unknown name is a UserError."""
-    kind = ADAPTER_REGISTRY.require(adapter)
-    return Hook(kind, node(cfg, kind.config_node()))
+def server_of(cfg: CfgNode, pool: TrainerPool) -> Coordinator:
+    """The trainer's server. The rule that FED.SERVER names, and any noise, apply only to federated training."""
+    if not (pool.mode == "federated" and pool.initial_shared):
+        return Coordinator(pool, seed=cfg.SEED)
+    rule = SERVER_REGISTRY.require(cfg.FED.SERVER)()
+    rule.options = node(cfg, rule.config_node())
+    noise = Noise(cfg.FED.DP_CLIP, cfg.FED.DP_NOISE) if cfg.FED.DP_CLIP else None
+    return Coordinator(pool, rule, seed=cfg.SEED, by_size=cfg.FED.WEIGHTS == "size", noise=noise)
 
 
 def learning_rate_of(cfg: CfgNode, trainer: Trainer) -> float:
@@ -46,10 +53,10 @@ def learning_rate_of(cfg: CfgNode, trainer: Trainer) -> float:
     return cfg.OPTIM.LR if trainer.options.LR < 0 else trainer.options.LR
 
 
-def evaluator_of(cfg: CfgNode, setup: ClientSetup, hooks: Mapping[str, Hook]) -> Evaluator:
+def evaluator_of(cfg: CfgNode, setup: ClientSetup, hooks: Mapping[str, Hook], method: str) -> Evaluator:
     """An evaluator for the trainer in `setup`. `hooks` are the test-time adapters that it can apply, by name."""
     lr = learning_rate_of(cfg, setup.pool.trainer)
-    return Evaluator(setup, hooks, cfg.TTA.VIEWS, lr, cfg.DATALOADER.CHUNK, cfg.TTA.STREAM_LENGTH)
+    return Evaluator(setup, hooks, method, cfg.TTA.VIEWS, lr, cfg.DATALOADER.CHUNK, cfg.TTA.STREAM_LENGTH)
 
 
 def optimisation_of(cfg: CfgNode) -> Optimisation:

@@ -88,6 +88,7 @@ def _about_methods(cfg: CfgNode, methods: Sequence[Method], measured: Measured) 
                 "trainer": method.node,
                 "personalised": row.personalised,
                 "adapter": row.adapter and method.hooks[row.adapter].adapter.config_node(),
+                "code": method.code_of(row),
             }
             for method in methods
             for row in method.rows

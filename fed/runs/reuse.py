@@ -5,23 +5,23 @@ weights are loaded.
 """
 
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fed.evaluation.scoring import CALIBRATION, SCORES
+from fed.evaluation.scoring_client import CALIBRATION, SCORES
 from fed.federation.client import PERSONALISED
 from fed.federation.loop import rounds_done
 from fed.federation.trainer import Trainer
 from fed.runs import coop_checkpoints
 from fed.runs.backend import Backend
-from fed.runs.identity import current_settings
+from fed.runs.identity import changes_since, current_settings
 from fed.runs.initial_weights import InitialWeights, Use
 from fed.runs.layout import RECORD, stored_record
 from fed.runs.method import Method
 from fed.runs.stored import StoredRun
-from fed.settings.keys import default_values
-from fed.settings.stages import BACKBONE, WRAPPED_PREFIX, differences, of_fine_tuning, of_training
+from fed.settings.stages import BACKBONE, WRAPPED_PREFIX, of_fine_tuning, of_training, without_code
 from fed.settings.values import Values
 from fed.utils.errors import UserError
 from fed.utils.files import build_folder
@@ -65,7 +65,7 @@ class Reuse:
             if not there.exists() or (here.exists() and rounds_done(here) >= rounds_done(there)):
                 continue
             left_out = [".*", SCORES.format("*"), CALIBRATION.format("*")]
-            if of_fine_tuning(stored_record(earlier)["settings"]) != of_fine_tuning(current_settings(self._backend)):
+            if self._changes_since(earlier, of_fine_tuning):
                 left_out.append(PERSONALISED)
             shutil.rmtree(here.parent, ignore_errors=True)  # at most the first rounds of the same training
             copy = partial(shutil.copytree, there.parent, ignore=shutil.ignore_patterns(*left_out), dirs_exist_ok=True)
@@ -102,17 +102,19 @@ class Reuse:
             self.notices.append(f"--resume found no checkpoint in {earlier}.")
 
     def _obstacles(self, earlier: Path, finished: bool) -> Obstacles:
-        record, settings = stored_record(earlier), current_settings(self._backend)
+        record = stored_record(earlier)
 
         def obstacle(method: Method) -> str:
-            there, here = (of_training(one, method.node) for one in (record["settings"], settings))
-            if changes := differences(there, here, default_values()):
+            if changes := self._changes_since(earlier, partial(of_training, trainer=method.node)):
                 return f"was trained with other settings ({changes})"
             if record["methods"].get(method.name) == method.node and (method.is_trained(earlier) or not finished):
                 return ""
             return f"holds no finished {method.name}" if finished else f"holds no {method.name}"
 
         return {method: obstacle(method) for method in self._backend.methods if method.trains}
+
+    def _changes_since(self, earlier: Path, part: Callable[[Values], Values]) -> str:
+        return changes_since(earlier, self._backend.cfg, current_settings(self._backend), part)
 
     def _choose_copies(self, flag: str, earlier: Path, obstacles: Obstacles) -> None:
         if obstacles and all(obstacles.values()):
@@ -152,8 +154,7 @@ class Reuse:
         settings = run.record["settings"]
         if run.record["methods"].get(method.name) != method.node or not run.is_finished:
             raise UserError(f"{run.folder} holds no finished {method.name}; name a run that does")
-        there, here = (_of_model(one, method.node) for one in (settings, current_settings(self._backend)))
-        if changes := differences(there, here, default_values()):
+        if changes := self._changes_since(run.folder, partial(_of_model, node=method.node)):
             raise UserError(f"{run.folder} holds another model ({changes}); use its backbone and its keys")
         shared, progress = run.checkpoint(method.name)
         kept_here = {client: last for client, last in progress["clients"].items() if last and not run.is_servers}
@@ -178,7 +179,7 @@ def _of_model(settings: Values, node: str) -> Values:
     of_schedule = [f"{node}.{key}" for key in Trainer.common_options]
     return {
         key: value
-        for key, value in settings.items()
+        for key, value in without_code(settings).items()
         if key in (BACKBONE, "FED.TRAINER")
         or (key.startswith((f"{node}.", f"{WRAPPED_PREFIX}TRAINER.")) and key not in of_schedule)
     }

@@ -11,9 +11,9 @@ from fed.clip.weights import absolute_name, openai_model
 from fed.evaluation.table import closing_lines, table
 from fed.federation.loop import Round, run_rounds
 from fed.runs.backend import Backend
-from fed.runs.folder import begin_folder, check_folder, locked
-from fed.runs.identity import backbone_title, current_settings, locate
-from fed.runs.layout import EVENTS, LOG, PRESETS, RESULTS, has_all_results
+from fed.runs.folder import adopt_code, begin_folder, check_folder, locked
+from fed.runs.identity import backbone_title, current_settings, defaults_of, locate
+from fed.runs.layout import DEFAULTS, EVENTS, LOG, PRESETS, RESULTS, has_all_results
 from fed.runs.method import Method, all_rows
 from fed.runs.results import Results, results_of
 from fed.runs.reuse import Reuse, Source
@@ -30,7 +30,7 @@ from fed.utils.stopwatch import Stopwatch
 log = logging.getLogger(__name__)
 
 
-class Run:
+class Runner:
     """Making one finishes the checks, and writes nothing.
 
     Args:
@@ -78,7 +78,9 @@ class Run:
         with self._messages.listening(), ExitStack() as stack:
             backend.resume(folder)
             method_names = [method.name for method in backend.methods]
-            check_folder(folder, current_settings(backend), method_names, hosted=self._host_log is not None)
+            settings = current_settings(backend)
+            check_folder(folder, backend.cfg, settings, method_names, hosted=self._host_log is not None)
+            adopt_code(folder, backend.cfg, settings)
             for notice in self._notices:
                 log.warning(notice)
             about_clients = stack.enter_context(backend.joined(folder))
@@ -131,6 +133,7 @@ class Run:
     def _record(self) -> dict[str, Any]:
         return {
             "settings": current_settings(self.backend),
+            DEFAULTS: defaults_of(self.backend.cfg),
             PRESETS: 2,
             **self._titles(),
             "backbone_source": absolute_name(self.backend.backbone),

@@ -21,7 +21,6 @@ from fed.evaluation.protocols import make_federation, with_sites_as_clients
 from fed.federation.loop import Round
 from fed.federation.messages import Transport
 from fed.runs.backend import Watch
-from fed.runs.first_presets import backend_for
 from fed.runs.identity import backbone_title, clients_record, hashes_of, with_seed
 from fed.runs.lineup import check_config, mode_of, trainer_names
 from fed.runs.local_clients import LocalClients
@@ -29,8 +28,9 @@ from fed.runs.method import Method
 from fed.runs.notes import unofficial
 from fed.runs.parts import augmentation_of, backbone_of, features_of
 from fed.runs.results import Measured, Results
+from fed.runs.resuming import backend_for
 from fed.runs.reuse import Source
-from fed.runs.run import Run
+from fed.runs.run import Runner
 from fed.settings.config import resolve
 from fed.settings.values import changed
 from fed.utils.log import Log
@@ -137,12 +137,14 @@ class Simulation:
         }
 
 
-def simulated_run(chosen: Mapping[str, Any], preset: str = "", source: Source | None = None) -> Run:
+def simulated_run(
+    chosen: Mapping[str, Any], preset: str = "", source: Source | None = None, messages: Log | None = None
+) -> Runner:
     """A checked run, ready to execute, from the values that the user has `chosen` and a preset."""
-    messages, stopwatch = Log(), Stopwatch()
+    messages, stopwatch = messages or Log(), Stopwatch()
     with messages.listening(), stopwatch.timing("set-up"):
         backend = backend_for(lambda keys: resolve(chosen, preset, left_out=keys), Simulation.load)
-    return Run(backend, chosen, source, messages=messages, stopwatch=stopwatch)
+    return Runner(backend, chosen, source, messages=messages, stopwatch=stopwatch)
 
 
 def _pictures(image_sets: Iterable[Sequence[Example]]) -> list[Picture]:

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fed.evaluation.scoring import CALIBRATION
+from fed.evaluation.scoring_client import CALIBRATION
 from fed.federation.client import PERSONALISED, UNTRAINED
 from fed.federation.state import KeptState, State
 from fed.federation.trainer import Classes

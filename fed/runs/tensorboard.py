@@ -14,9 +14,11 @@ class Tracker:
         self._writer = writer
 
     def round(self, method: str, record: Mapping[str, Any]) -> None:
-        for figure in ("loss", "lr", "val_accuracy"):
-            if self._writer and figure in record:
-                self._writer.add_scalar(f"{figure}/{method}", record[figure], record["round"])
+        figures = {name: record.get(name) for name in ("loss", "lr", "val_accuracy")}
+        figures |= {f"logged {name}": value for name, value in record.get("logged", {}).items()}
+        for name, value in figures.items():
+            if self._writer and value is not None:
+                self._writer.add_scalar(f"{name}/{method}", value, record["round"])
 
     def scores(self, rows: Mapping[str, Mapping[str, float]], split: str) -> None:
         for row, columns in rows.items() if self._writer else ():

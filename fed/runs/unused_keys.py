@@ -9,7 +9,10 @@ from fed.runs.method import Method
 from fed.settings.dataset_names import FOLDER_DATASET, without_paths
 from fed.settings.keys import all_options, engine_keys
 from fed.settings.options import Stage
+from fed.settings.registry import SERVER_REGISTRY
 from fed.settings.values import flatten, method_node
+
+_OF_STEPS = "FED.ROUNDS", "FED.LOCAL_EPOCHS", "FED.FRACTION", "FED.PROX_MU", "OPTIM.MAX_EPOCH"
 
 
 def unused_key_notices(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Method]) -> list[str]:
@@ -38,6 +41,7 @@ def unused_key_notices(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Me
         "FED.LOCAL_EPOCHS": (modes - {"centralised"}, "centralised training runs for OPTIM.MAX_EPOCH"),
         "FED.FRACTION": ("federated" in modes, "no row is federated"),
         "FED.PROX_MU": ("federated" in modes, "no row is federated"),
+        "FED.SERVER": ("federated" in modes, "no row is federated"),
         "FED.DP_": ("federated" in modes, "no row is federated"),
         "OPTIM.MAX_EPOCH": ("centralised" in modes, "clients train for FED.ROUNDS of FED.LOCAL_EPOCHS"),
         **dict.fromkeys(_keys_of(Stage.FINE_TUNING), (is_named_a_row, follows_named)),
@@ -56,6 +60,10 @@ def unused_key_notices(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Me
         why = [reason for start, (is_read, reason) in reasons.items() if key.startswith(start) and not is_read]
         if method_node(key) not in ("", *nodes) and not (cfg.FED.TRAINER and key.startswith("TRAINER.")):
             why.append(f"the methods of this run read {', '.join(nodes) or 'no keys of their own'}")
+        if key.startswith("SERVER.") and not key.startswith(f"{SERVER_REGISTRY.get(cfg.FED.SERVER).config_node()}."):
+            why.append(f"FED.SERVER is {cfg.FED.SERVER}")
+        if key in _OF_STEPS and modes and not any(method.takes_steps for method in methods):
+            why.append("a method that learns from sums takes every client, in a number of rounds of its own")
         notices += [f"Not used: {key}, since {reason}." for reason in why]
     return notices
 

@@ -13,7 +13,7 @@ from fed.settings.dassl_keys import DASSL_OPTIONS, refuse_unhonoured
 from fed.settings.dataset_names import dataset_entries, registered_name
 from fed.settings.keys import PROTOCOL_VALUES, all_options, default_values
 from fed.settings.options import Option
-from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
+from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, SERVER_REGISTRY, TRAINER_REGISTRY
 from fed.settings.values import Values, changed, names
 from fed.settings.yaml_files import read_yaml, shipped
 from fed.utils.errors import UserError, unknown
@@ -147,6 +147,7 @@ def _check(values: Values, options: Mapping[str, Option]) -> None:
         ADAPTER_REGISTRY.require(name)
     for name in names(values["TRAINER.ROWS"]):
         TRAINER_REGISTRY.require(name)
+    SERVER_REGISTRY.require(values["FED.SERVER"])
     for name in values["INPUT.TRANSFORMS"]:
         if name not in _TRANSFORMS:
             raise unknown("INPUT.TRANSFORMS entry", str(name), _TRANSFORMS)

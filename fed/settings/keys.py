@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from fed.settings.options import Option, Stage
-from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY
+from fed.settings.registry import REGISTRIES
 from fed.settings.values import Values
 from fed.utils.limits import MOST_CLIENTS
 
@@ -154,7 +154,9 @@ ENGINE_OPTIONS = {
         1, at_least=1, simulation_only=True, help="clients for each domain, under that partition"
     ),
     "FED.ALPHA": _dealing(0.01, above=0, help="the Dirichlet concentration; lower is more skewed"),
-    "FED.ROUNDS": Option(100, at_least=1, help="rounds of training. The last round's model is the one scored"),
+    "FED.ROUNDS": Option(
+        100, at_least=1, in_export=True, help="rounds of training. The last round's model is the one scored"
+    ),
     "FED.LOCAL_EPOCHS": Option(1, at_least=1, help="a client's epochs in each round"),
     "FED.FRACTION": Option(1.0, above=0, at_most=1, help="the share of clients drawn each round"),
     "FED.WEIGHTS": Option(
@@ -162,6 +164,10 @@ ENGINE_OPTIONS = {
         choices=("size", "equal"),
         in_export=True,
         help="whether the server weighs each upload by its client's number of training images",
+    ),
+    "FED.SERVER": Option(
+        "FedAvg",
+        help="the [rule](baselines.md#server-rules) by which the server merges uploads, for every federated row",
     ),
     "FED.PROX_MU": Option(
         0.0,
@@ -225,9 +231,9 @@ PROTOCOL_VALUES: dict[str, Values] = {
 
 
 def all_options() -> dict[str, Option]:
-    """The engine's options, and those of every registered trainer, adapter and dataset."""
+    """The engine's options, and those of every registered trainer, adapter, dataset and server rule."""
     options = dict(ENGINE_OPTIONS)
-    for registry in (TRAINER_REGISTRY, ADAPTER_REGISTRY, DATASET_REGISTRY):
+    for registry in REGISTRIES:
         options |= registry.declared_options()
     return options
 

@@ -78,7 +78,7 @@ class HasOptions:
     """
 
     defaults: ClassVar[dict[str, Any]] = {}
-    config_section: ClassVar[str]  # TRAINER, TTA or DATASET
+    config_section: ClassVar[str]  # TRAINER, TTA, SERVER or DATASET
     common_options: ClassVar[dict[str, Option]] = {}  # the keys that every node of the section has
 
     @classmethod

@@ -7,14 +7,28 @@ from collections.abc import Collection
 
 from fed.settings.keys import ENGINE_OPTIONS
 from fed.settings.options import Stage
-from fed.settings.values import Values, method_node
+from fed.settings.values import Values, as_stored, method_node
 
 TRAINING_IMAGES, TEST_IMAGES, BACKBONE, LOADED_WEIGHTS = "images", "test images", "backbone", "loaded weights"
 HASHES = TRAINING_IMAGES, TEST_IMAGES, BACKBONE, LOADED_WEIGHTS
 WRAPPED_PREFIX = "Dassl's "  # before each key that only a wrapped trainer of Dassl's reads
 VARY_BY_SEED = "SEED", TRAINING_IMAGES, TEST_IMAGES, LOADED_WEIGHTS
+_CODE = "code of "
 
 _UP_TO_TRAINING = Stage.READING, Stage.DEALING, Stage.TRAINING
+
+
+def code_key(prefix: str, class_name: str) -> str:
+    """The setting that holds the hash of a user's class. With its config node as `prefix`, it has that node's stage."""
+    return f"{prefix}.{_CODE}{class_name}"
+
+
+def is_code(setting: str) -> bool:
+    return f".{_CODE}" in setting
+
+
+def without_code(settings: Values) -> Values:
+    return {key: value for key, value in settings.items() if not is_code(key)}
 
 
 def stage_of(setting: str) -> Stage:
@@ -47,15 +61,15 @@ def of_row(settings: Values, trainer: str, personalised: bool, adapter: str) -> 
 def differences(there: Values, here: Values, defaults: Values) -> str:
     """How two runs' settings differ, for a message; empty if they do not. A key that one lacks is at its default.
 
-    A changed key may well change which images are used, so the hashes are mentioned only if no key differs.
+    A changed key may well change the images or the code too, so the hashes are mentioned only if no key differs.
     """
-    keys, hashes = [], []
+    keys, hashes, defaults = [], [], as_stored(defaults)
     for key in sorted(there | here):
         old, new = there.get(key, defaults.get(key)), here.get(key, defaults.get(key))
         if old == new:
             continue
-        if key in HASHES:
-            hashes.append(f"not the same {key}")
+        if key in HASHES or is_code(key):
+            hashes.append(f"not the same {key.rpartition('.')[2]}")
         else:
             old, new = ("not set" if value is None else repr(value) for value in (old, new))
             keys.append(f"{key} is {old} there and {new} here")

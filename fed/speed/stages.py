@@ -30,8 +30,10 @@ from fed.speed.workloads import (
     pictures,
     random_context,
 )
-from fed.testtime.adapter import Deployed, Stream
+from fed.testtime.deployed import Deployed
 from fed.testtime.hook import Hook
+from fed.testtime.models import PromptModel
+from fed.testtime.stream import Stream
 from fed.utils.errors import UserError
 from fed.utils.seeding import seeded_torch
 from fed.utils.tensor_files import Tensors
@@ -126,10 +128,11 @@ def adapt(clip: Backbone, scratch: Path, cached: bool) -> Figures:
     """
     kind = ADAPTER_REGISTRY.require("TPT")
     picture, prompt = pictures(1)[0], Prompt(random_context(clip), TEXTS)
-    hook, deployed = Hook(kind, default_options(kind)), Deployed(clip, prompt, prompt, prompt, LR, _BATCH)
+    hook = Hook(kind, default_options(kind))
 
     def ours() -> Tensors:
         features = ImageFeatures(clip, scratch if cached else Path(mkdtemp(dir=scratch)), seed=1)
+        deployed = Deployed(clip, Classes(NAMES), {"local": PromptModel(clip, prompt)}, LR)
         return {"probability": hook.run(deployed, Stream([picture], features, 1, _VIEWS))[0]}
 
     def plain() -> Tensors:

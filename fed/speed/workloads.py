@@ -19,10 +19,10 @@ from fed.data.dataset import Datum
 from fed.data.images import Picture
 from fed.data.streams import Example
 from fed.federation.client import Client, ClientSetup
+from fed.federation.coordinator import Coordinator
 from fed.federation.in_process import InProcess
 from fed.federation.messages import Message
 from fed.federation.optimisation import Optimisation
-from fed.federation.server import FedAvg
 from fed.federation.trainer import Classes
 from fed.federation.trainer_pool import TrainerPool
 from fed.settings.keys import default_values
@@ -127,7 +127,7 @@ def first_round(
     """Run one round of one epoch, and return the server's shared tensors after it.
 
     Args:
-        model: the trainer.
+        pool: the trainer.
         features: gives the images' features.
         data: the examples of each client.
         folder: where the clients keep their state.
@@ -138,7 +138,7 @@ def first_round(
     for number, examples in enumerate(data):
         name = str(number)
         clients[name] = Client(name, examples, classes, setup, folder / name)
-    server, backend = FedAvg(pool.initial_shared), InProcess(clients)
+    server, backend = Coordinator(pool), InProcess(clients)
     messages = {name: Message(server.send(name), {"round": 1, "lr": LR, "epochs": 1}) for name in clients}
     calls = [messages] if together else [{name: message} for name, message in messages.items()]
     server.merge({name: upload for call in calls for name, upload in backend.call("fit", call).items()})

@@ -10,14 +10,17 @@ from typing import Any
 
 import pytest
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from yacs.config import CfgNode
 
-from fed import Backbone, Datum, Deployed, Stream
+from fed import ADAPTER_REGISTRY, Backbone, Batch, Classes, Datum, Deployed, Prompt, Readings, Stream, Trainer
 from fed.data.streams import Example
 from fed.federation.client import Client
+from fed.federation.trainer_pool import TrainerPool
 from fed.testing.contract import Contract, Train
-from fed.testing.tiny import make_deployed, make_hook, make_stream, random_batch, stored_tensors
+from fed.testing.tiny import CLASSES, make_deployed, make_hook, make_stream, random_batch, stored_tensors
 from fed.testtime.hook import Hook
+from fed.testtime.models import model_of
 from fed.utils.files import build_folder
 from fed.utils.tensor_files import Tensors
 
@@ -39,6 +42,38 @@ def reachable(*roots: object) -> Iterable[object]:
     return seen.values()
 
 
+class _Biased(Trainer):
+    """A prompt, and logits of its own that add a bias for each class."""
+
+    def build(self) -> None:
+        self.ctx = nn.Parameter(torch.zeros(4, self.clip.text.width))
+        self.bias = nn.Parameter(torch.zeros(len(CLASSES)))
+
+    def prompt(self, classes: Classes) -> Prompt:
+        return Prompt(self.ctx, classes.names)
+
+    def logits(self, classes: Classes, batch: Batch) -> Tensor:
+        return super().logits(classes, batch) + self.bias
+
+
+def with_own_logits(model: Deployed, bias: Tensor) -> Deployed:
+    """The same client after a trainer that adds `bias` to the logits of its prompts."""
+    pool = TrainerPool(_Biased(model.clip, CfgNode()), "federated")
+    states = {which: {"ctx": model.prompt(which).context, "bias": bias} for which in ("global", "local")}
+    trained = {which: model_of(pool, state, model.classes) for which, state in states.items()}
+    return replace(model, models={**model.models, **trained})
+
+
+def calibrated(hook: Hook, model: Deployed) -> Deployed:
+    return replace(model, calibration=hook.calibration(model, random_batch(model.clip), torch.arange(7) % 3))
+
+
+def predicted(hook: Hook, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
+    """`Hook.run`, after the exchange of an adapter that shares, in which this client is alone."""
+    received = hook.combine({"0": hook.share(model, stream)})["0"] if hook.shares else {}
+    return hook.run(replace(model, received=received), stream)
+
+
 class AdapterContract(Contract):
     """Tests that a test-time adapter is scored fairly, on a tiny random CLIP and generated images.
 
@@ -48,8 +83,7 @@ class AdapterContract(Contract):
 
     @pytest.fixture
     def model(self, clip: Backbone, adapter: str) -> Deployed:
-        model, features = make_deployed(clip), random_batch(clip).features
-        return replace(model, calibration=make_hook(adapter).calibration(model, features, torch.arange(7) % 3))
+        return calibrated(make_hook(adapter), make_deployed(clip))
 
     @pytest.fixture
     def stream(self, clip: Backbone, images: Path, tmp_path: Path) -> Stream:
@@ -64,13 +98,13 @@ class AdapterContract(Contract):
     def test_it_sees_no_label_and_leaves_the_stored_prompts_alone(
         self, train: Train, trained: Path, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, adapter: str
     ) -> None:
-        given, run = [], Hook.running
+        given, run = [], Hook.run
 
         def record(hook: Hook, *arguments: Any) -> object:
             given.append(arguments)
             return run(hook, *arguments)
 
-        monkeypatch.setattr(Hook, "running", record)
+        monkeypatch.setattr(Hook, "run", record)
         train("after", *FINE_TUNED, "TTA.METHODS", adapter, "--model-dir", trained)
         assert len(given) == 3 * 4  # clients × streams
         kinds = set(map(type, reachable(given)))
@@ -86,14 +120,47 @@ class AdapterContract(Contract):
 
         before, weights = deepcopy(prompts()), deepcopy(model.clip.model.state_dict())
         hook, other = make_hook(adapter), Stream(stream.pictures[:-9:-1], stream.encode, 2, 4)
-        new, readings = hook.run(model, stream)
-        hook.run(model, other)
-        reset, readings_again = hook.run(model, stream)
+        new, readings = predicted(hook, model, stream)
+        predicted(hook, model, other)
+        reset, readings_again = predicted(hook, model, stream)
         assert torch.equal(reset, new)
         assert readings_again == readings
         torch.testing.assert_close(new.sum(1), torch.ones(len(stream)))
         torch.testing.assert_close((prompts(), model.clip.model.state_dict()), (before, weights), rtol=0, atol=0)
         assert all(context.grad is None for context in prompts())
+
+    def test_it_follows_a_trainers_own_logits(self, model: Deployed, stream: Stream, adapter: str) -> None:
+        hook, found = make_hook(adapter), []
+        for favoured in (1, 2):
+            biased = with_own_logits(model, 1e4 * torch.eye(len(CLASSES))[favoured])
+            found.append(predicted(hook, calibrated(hook, biased), stream)[0].argmax(1))
+        uses_only_clip = torch.equal(predicted(hook, model, stream)[0].argmax(1), found[0]) and torch.equal(*found)
+        assert uses_only_clip or (found[0] != found[1]).float().mean() > 0.5
+
+    def test_switched_off_it_predicts_as_the_trainer_does(self, model: Deployed, stream: Stream, adapter: str) -> None:
+        if (options := ADAPTER_REGISTRY.get(adapter).switched_off) is None:
+            pytest.skip(f"{adapter} declares no switched_off")
+        hook, stream = make_hook(adapter, **options), Stream(stream.pictures, stream.encode, seed=1, views=1)
+        by_prompt = model.logits(stream)
+        biased = with_own_logits(model, -by_prompt.mean(0))
+        expected = biased.logits(stream).argmax(1)
+        assert not torch.equal(expected, by_prompt.argmax(1))
+        assert torch.equal(predicted(hook, calibrated(hook, biased), stream)[0].argmax(1), expected)
+
+    def test_it_asks_for_no_more_than_its_needs(self, model: Deployed, stream: Stream, adapter: str) -> None:
+        hook = make_hook(adapter)
+        if (needs := hook.needs) is None:
+            pytest.skip(f"{adapter} declares no needs")
+
+        def reduced(whole: Any) -> Any:
+            features = whole.class_features if "class_features" in needs else None
+            without_prompt = types.SimpleNamespace(logits=whole.logits, prompt=None, class_features=features)
+            return whole if "prompt" in needs else without_prompt
+
+        bare = {which: reduced(model.models[which]) for which in ({"global"} & {*needs}) | {"local"}}
+        bare["clip"] = model.models["clip"]
+        found = predicted(hook, calibrated(hook, replace(model, models=bare)), stream)[0]
+        torch.testing.assert_close(found, predicted(hook, model, stream)[0])
 
     def test_work_kept_from_a_clients_other_streams_changes_nothing(
         self, model: Deployed, stream: Stream, adapter: str
@@ -101,7 +168,7 @@ class AdapterContract(Contract):
         known: Tensors = {}
         hook = make_hook(adapter)
         for pictures in (stream.pictures[:1], [*stream.pictures[4:14]] * 2, stream.pictures):
-            kept, _ = hook.run(model, Stream(pictures, stream.encode, 1, 20, known))
+            kept, _ = predicted(hook, model, Stream(pictures, stream.encode, 1, 20, known))
             torch.testing.assert_close(
-                kept, hook.run(model, Stream(pictures, stream.encode, 1, 20))[0], rtol=0, atol=1e-3
+                kept, predicted(hook, model, Stream(pictures, stream.encode, 1, 20))[0], rtol=0, atol=1e-3
             )

@@ -7,7 +7,8 @@ from typing import Any
 
 import pytest
 
-from fed import ADAPTER_REGISTRY, DATASET_REGISTRY, TRAINER_REGISTRY, Backbone
+from fed import ADAPTER_REGISTRY, DATASET_REGISTRY, SERVER_REGISTRY, TRAINER_REGISTRY, Backbone, Trainer
+from fed.federation.checks import overrides
 from fed.testing import tiny
 from fed.utils.files import build_folder, cache_root
 from fed.utils.hashing import digest
@@ -17,7 +18,12 @@ Train = Callable[..., dict[str, Any]]
 
 def enrolled(ours: bool) -> dict[str, list[str]]:
     """The names of the built-in classes if `ours`, or else of the user's, by the test argument that takes them."""
-    registries = {"trainer_name": TRAINER_REGISTRY, "adapter": ADAPTER_REGISTRY, "dataset": DATASET_REGISTRY}
+    registries = {
+        "trainer_name": TRAINER_REGISTRY,
+        "adapter": ADAPTER_REGISTRY,
+        "dataset": DATASET_REGISTRY,
+        "rule": SERVER_REGISTRY,
+    }
     return {
         argument: [name for name in of.registered_names() if of.get(name).__module__.startswith("fed.") == ours]
         for argument, of in registries.items()
@@ -25,19 +31,22 @@ def enrolled(ours: bool) -> dict[str, list[str]]:
 
 
 class Contract:
-    """Runs a test once for each class, if it takes `trainer_name`, `learner`, `adapter` or `dataset`.
+    """Runs a test once for each class, if it takes `trainer_name`, `adapter`, `dataset` or `rule`.
 
-    A learner is a trainer that has parameters.
+    In place of `trainer_name`, `learner` takes the trainers that have parameters. `stepper` takes those of them that
+    learn by gradient steps, and `summer` those that learn from sums.
     """
 
     ours = False  # whether to test the built-in classes instead of the user's
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         names = enrolled(self.ours)
-        if "learner" in metafunc.fixturenames:
+        if {"learner", "stepper", "summer"} & set(metafunc.fixturenames):
             clip = tiny.tiny_backbone()
             trainers = {name: tiny.make_trainer(clip, name) for name in names["trainer_name"]}
             names["learner"] = [name for name, trainer in trainers.items() if list(trainer.parameters())]
+            names["summer"] = [name for name in names["learner"] if overrides(trainers[name], Trainer, "summarise")]
+            names["stepper"] = [name for name in names["learner"] if name not in names["summer"]]
         for argument in names.keys() & set(metafunc.fixturenames):
             metafunc.parametrize(argument, names[argument])
 

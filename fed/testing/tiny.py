@@ -12,13 +12,15 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
-from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, Backbone, Batch, Datum, Deployed, Prompt, Stream, Trainer
+from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, Backbone, Batch, Classes, Datum, Deployed, Prompt, Stream, Trainer
 from fed.cli.main import main
 from fed.clip.features import ImageFeatures, normalised_part
 from fed.data.images import Picture
+from fed.federation.optimisation import Optimisation
 from fed.settings.config import resolve
 from fed.settings.values import nest, node
-from fed.testtime.hook import Hook, clip_prompt
+from fed.testtime.hook import Hook
+from fed.testtime.models import PromptModel, clip_prompt
 from fed.utils.tensor_files import Tensors, read_tensors
 
 CLASSES = ("apple", "blue_whale", "cat", "maple_tree", "pickup_truck", "rose")
@@ -112,7 +114,15 @@ def make_deployed(clip: Backbone) -> Deployed:
     """What an adapter is given, with random global and local prompts."""
     generator, texts = torch.Generator().manual_seed(3), tuple(f"{name}." for name in CLASSES)
     shared, own = (Prompt(0.05 * torch.randn(4, clip.text.width, generator=generator), texts) for _ in range(2))
-    return Deployed(clip, shared, own, clip_prompt(clip, "a photo of a {}, a thing.", CLASSES), lr=0.002, batch_size=4)
+    return deployed_prompts(clip, shared, own)
+
+
+def deployed_prompts(clip: Backbone, shared: Prompt, own: Prompt) -> Deployed:
+    """What an adapter is given after a trainer whose global and local models are these prompts."""
+    classes = Classes(CLASSES, "a photo of a {}, a thing.")
+    prompts = {"global": shared, "local": own, "clip": clip_prompt(clip, classes.template, classes.names)}
+    models = {which: PromptModel(clip, prompt) for which, prompt in prompts.items()}
+    return Deployed(clip, classes, models, lr=0.002, optimisation=Optimisation(batch_size=4))
 
 
 def make_stream(clip: Backbone, images: Path, cache_folder: Path) -> Stream:

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import Tensor
 
-from fed import Backbone, Classes
-from fed.clip.cohorts import Routine
+from fed import Backbone, Classes, Server
+from fed.federation.checks import overrides
 from fed.federation.client import Client
 from fed.federation.in_process import InProcess
 from fed.federation.messages import Message
@@ -29,7 +29,7 @@ SETTINGS = [
     "0",
 ]
 SETTINGS += ["TTA.METHODS", "", "TRAINER.ROWS", "", "PROTOCOL", "official", "FED.LOCAL_EPOCHS", "1"]
-SETTINGS += ["DATALOADER.TRAIN_X.BATCH_SIZE", "4"]
+SETTINGS += ["DATALOADER.TRAIN_X.BATCH_SIZE", "4", "FED.SERVER", "FedAvg"]
 
 
 class TrainerContract(Contract):
@@ -40,10 +40,10 @@ class TrainerContract(Contract):
     training, and no personal tensor may be uploaded. To run these tests, import `fed.testing.TestContract`.
     """
 
-    def test_the_loss_falls_and_clip_stays_as_it_was(self, learner: str) -> None:
+    def test_the_loss_falls_and_clip_stays_as_it_was(self, stepper: str) -> None:
         clip = tiny_backbone()
         before = {key: tensor.clone() for key, tensor in clip.model.state_dict().items()}
-        model, batch, losses = TrainerPool(make_trainer(clip, learner), "federated"), random_batch(clip), []
+        model, batch, losses = TrainerPool(make_trainer(clip, stepper), "federated"), random_batch(clip), []
         optimiser = torch.optim.SGD(model.parameters.values(), lr=1e-3)
         for _ in range(10):
             optimiser.zero_grad()
@@ -64,12 +64,37 @@ class TrainerContract(Contract):
         trainer = make_trainer(clip, trainer_name)
         assert trainer.offers_prompt(trainer.options) == (trainer.prompt(KNOWN) is not None)
 
-    def test_chunks_add_up_to_the_whole_batch(self, clip: Backbone, learner: str) -> None:
-        whole, chunked = (TrainerPool(stir(make_trainer(clip, learner)), "federated", chunk) for chunk in (100, 3))
+    def test_chunks_add_up_to_the_whole_batch(self, clip: Backbone, stepper: str) -> None:
+        whole, chunked = (TrainerPool(stir(make_trainer(clip, stepper)), "federated", chunk) for chunk in (100, 3))
         torch.testing.assert_close(*(model.backward(KNOWN, random_batch(clip), LABELS) for model in (whole, chunked)))
         torch.testing.assert_close(whole.personal(), chunked.personal())
         for key, parameter in whole.parameters.items():
             torch.testing.assert_close(chunked.parameters[key].grad, parameter.grad, rtol=1e-3, atol=1e-4)
+
+    def test_the_sums_of_two_clients_add_up_to_those_of_one_with_all_images(self, clip: Backbone, summer: str) -> None:
+        model, batch = TrainerPool(make_trainer(clip, summer), "federated"), random_batch(clip)
+        parts = [model.sums(KNOWN, batch[rows], LABELS[rows]) for rows in (slice(1), slice(1, None))]
+        apart = model.solved(model.initial_shared, parts, 1)
+        model.load(model.initial_state)
+        together = model.solved(model.initial_shared, [model.sums(KNOWN, batch, LABELS)], 1)
+        torch.testing.assert_close(apart, together, rtol=1e-3, atol=1e-4)
+        assert any(not tensor.equal(model.initial_shared[name]) for name, tensor in together.items())
+
+    def test_its_class_features_have_unit_length(self, clip: Backbone, trainer_name: str) -> None:
+        model = TrainerPool(stir(make_trainer(clip, trainer_name)), "federated")
+        if (features := model.class_features(model.initial_state, KNOWN)) is not None:
+            torch.testing.assert_close(features.norm(dim=1), torch.ones(len(CLASSES)))
+        else:
+            assert model.prompt(model.initial_state, KNOWN) is None
+
+    def test_its_global_model_holds_nothing_of_the_client_that_came_before(self, clip: Backbone, learner: str) -> None:
+        model, batch, found = TrainerPool(make_trainer(clip, learner), "federated"), random_batch(clip), []
+        shared = {name: tensor + 0.02 * torch.randn_like(tensor) for name, tensor in model.initial_shared.items()}
+        for rows in (slice(3), slice(3, None)):
+            stir(model.trainer).train().observe(batch[rows])
+            state = model.global_state(shared, shared | model.personal(), KNOWN)
+            found.append(None if state is None else model.logits(state, KNOWN, batch))
+        torch.testing.assert_close(*found, rtol=0, atol=0)
 
     def test_a_saved_run_scores_alike_when_loaded(
         self, train: Train, tmp_path: Path, monkeypatch: pytest.MonkeyPatch, learner: str
@@ -94,9 +119,9 @@ class TrainerContract(Contract):
         train("unbroken", *SETTINGS, trainer=learner)
         fit = Client.fit
 
-        def stop_after_a_client_of_the_last_round(client: Client, message: Message) -> Routine[Message]:
-            reply = yield from fit(client, message)
-            if message.values["round"] == 3:
+        def stop_after_a_client_of_the_last_round(client: Client, message: Message) -> Message:
+            reply = fit(client, message)
+            if message.values["round"] == client.setup.pool.trainer.rounds:
                 raise KeyboardInterrupt
             return reply
 
@@ -107,7 +132,7 @@ class TrainerContract(Contract):
         assert_same_run(tmp_path / "unbroken", tmp_path / "broken")
 
     def test_one_client_with_everything_equals_the_centralised_trainer(
-        self, train: Train, tmp_path: Path, learner: str
+        self, clip: Backbone, train: Train, tmp_path: Path, learner: str
     ) -> None:
         one = [*SETTINGS, "FED.NUM_CLIENTS", 1, "DATALOADER.TRAIN_X.BATCH_SIZE", 100, "OPTIM.LR", 0.001]
         learned = {}
@@ -119,11 +144,12 @@ class TrainerContract(Contract):
             }
             learned[mode] = {key: learned[mode][key] for key in learned["centralised"]}  # a server may store others
         assert learned["centralised"]
-        torch.testing.assert_close(learned["federated"], learned["centralised"], rtol=0, atol=1e-5)
+        if not overrides(make_trainer(clip, learner).server(), Server, "update"):  # which is meant to move the result
+            torch.testing.assert_close(learned["federated"], learned["centralised"], rtol=0, atol=1e-5)
         torch.testing.assert_close(learned["local"], learned["centralised"], rtol=0, atol=1e-5)
 
     def test_no_personal_tensor_is_ever_uploaded(
-        self, clip: Backbone, train: Train, monkeypatch: pytest.MonkeyPatch, learner: str
+        self, clip: Backbone, train: Train, monkeypatch: pytest.MonkeyPatch, stepper: str
     ) -> None:
         heard: set[str] = set()
         call = InProcess.call
@@ -134,7 +160,7 @@ class TrainerContract(Contract):
             return replies
 
         monkeypatch.setattr(InProcess, "call", listen)
-        train("run", *SETTINGS, "FED.MODE", "federated", "FED.FINETUNE_EPOCHS", 1, trainer=learner)
-        trainer = make_trainer(clip, learner)
+        train("run", *SETTINGS, "FED.MODE", "federated", "FED.FINETUNE_EPOCHS", 1, trainer=stepper)
+        trainer = make_trainer(clip, stepper)
         learned = [key for key, parameter in trainer.named_parameters() if parameter.requires_grad]
         assert heard == {key for key in learned if key.split(".")[0] not in trainer.personal}

@@ -34,6 +34,11 @@ def read_tensors(path: Path, verified: bool = True, cure: str = START_AGAIN) -> 
         return tensors, record
 
 
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """The tensors with `prefix` before their names. The inverse of `under`."""
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
 def under(prefix: str, tensors: Tensors) -> Tensors:
     """The tensors whose names start with `prefix`, renamed without it."""
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}

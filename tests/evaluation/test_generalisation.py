@@ -114,7 +114,7 @@ def test_state_on_disk_gives_the_same_run_and_resumes(run, tmp_path, monkeypatch
     fit = Client.fit
 
     def stop_in_round_four(client, message):
-        reply = yield from fit(client, message)
+        reply = fit(client, message)
         file = client.folder / f"round-{message.values['round']}.safetensors"
         file.rename(tmp_path / "hidden")
         with pytest.raises(UserError, match="missing or damaged"):  # so no copy is held in memory
@@ -184,7 +184,7 @@ def test_a_dataset_of_test_images_is_never_trained_on(train, images, refusal, mo
         (["TRAINER.ROWS", "FedTGP"], "did you mean FedTPG?"),
         (["TRAINER.ROWS", "CoOp,FedCoOp", "FED.MODE", "federated"], "two rows of the table would be called FedCoOp"),
         (["TRAINER.FEDCSAP.HEADS", 5], "must divide"),
-        (["TTA.METHODS", "COTE"], "FedCSAP has no single prompt"),
+        (["TTA.METHODS", "COTE"], "a single prompt, which FedCSAP"),
         (["--dataset", "caltech101,oxford_flower"], "did you mean oxford_flowers?"),
         (["--dataset", "all"], "set DATA to the folder that holds caltech-101/"),
         (["PROTOCOL", "official"], "takes one dataset, not 2"),

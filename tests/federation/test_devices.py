@@ -1,12 +1,14 @@
 """With no GPU at hand, torch's meta device stands in: it holds no values, so whatever waits for one fails."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fed import TRAINER_REGISTRY, Backbone, Batch, Classes
+from fed import TRAINER_REGISTRY, Backbone, Batch, Classes, Stream
 from fed.clip.crops import Crops
 from fed.federation.optimisation import Optimisation
 from fed.federation.trainer_pool import TrainerPool
@@ -75,8 +77,9 @@ def test_the_transport_that_never_waits_gives_the_same_plan():
 
 
 def test_a_batch_of_first_steps_equals_those_from_a_shared_forward_pass(clip, monkeypatch):
-    class Views:
+    class Views(Stream):
         features = torch.nn.functional.normalize(torch.randn(5, 16, generator=torch.Generator().manual_seed(0)))
+        batch = Batch.of(features=features)
 
         def views(self, some):
             return torch.stack([self.features.roll(shift, 0) for shift in range(4)], 1)[some]
@@ -84,7 +87,9 @@ def test_a_batch_of_first_steps_equals_those_from_a_shared_forward_pass(clip, mo
     def tuned():
         model, sgd = make_deployed(clip), lambda parameters: torch.optim.SGD(parameters, 0.01)
         options = {"share": 0.5, "confident": True, "loss": marginal_entropy, "optimiser": sgd}
-        return tune_singly(model, model.local_prompt, Views(), torch.arange(5), **options)
+        return tune_singly(
+            model, "local", Views([SimpleNamespace(key=at) for at in range(5)], None, 1, 4), torch.arange(5), **options
+        )
 
     shared = tuned()
     monkeypatch.setattr("fed.trainers.adapters.tuning.SharedStart", lambda *_: None)

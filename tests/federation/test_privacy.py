@@ -5,26 +5,25 @@ import torch
 from scipy.optimize import brentq
 from scipy.stats import norm
 
-from fed.federation.messages import Message
-from fed.federation.privacy import NoisyAvg, epsilon
+from fed import Upload
+from fed.federation.privacy import Noise, epsilon
 from support import stored_tensors
 
 
 def upload(examples=1, **tensors):
-    return Message({name: torch.tensor(values) for name, values in tensors.items()}, {"examples": examples})
+    return Upload({name: torch.tensor(values) for name, values in tensors.items()}, examples)
 
 
 def test_an_update_is_clipped_as_a_whole_and_clients_count_alike():
-    server = NoisyAvg(upload(a=[1.0], b=[1.0]).tensors, clip=1, noise=0)
-    server.merge({"far": upload(1000, b=[5.0], a=[4.0]), "near": upload(a=[1.2], b=[1.0])})
-    torch.testing.assert_close(server.shared, upload(a=[1 + (0.6 + 0.2) / 2], b=[1 + 0.8 / 2]).tensors)
+    uploads = {"far": upload(1000, b=[5.0], a=[4.0]), "near": upload(a=[1.2], b=[1.0])}
+    merged = Noise(clip=1, noise=0).aggregate(upload(a=[1.0], b=[1.0]).tensors, uploads)
+    torch.testing.assert_close(merged, upload(a=[1 + (0.6 + 0.2) / 2], b=[1 + 0.8 / 2]).tensors)
 
 
 def test_the_noise_has_the_size_that_is_accounted_for():
     zeros = {"a": torch.zeros(200_000)}
-    server = NoisyAvg(zeros, clip=0.5, noise=3)
-    server.merge(dict.fromkeys("abcd", Message(zeros)))
-    assert server.shared["a"].std().item() == pytest.approx(0.5 * 3 / 4, rel=0.02)
+    merged = Noise(clip=0.5, noise=3).aggregate(zeros, dict.fromkeys("abcd", Upload(zeros, 1)))
+    assert merged["a"].std().item() == pytest.approx(0.5 * 3 / 4, rel=0.02)
 
 
 @pytest.mark.parametrize(("noise", "rounds"), [(1, 1), (4, 20), (0.5, 50), (20, 100)])

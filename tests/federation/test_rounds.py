@@ -7,20 +7,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from yacs.config import CfgNode
 
 from fed import Classes, Datum, Prompt, Trainer
 from fed.clip.features import ImageFeatures
 from fed.data.images import Picture
 from fed.data.streams import Example
 from fed.federation.client import Client, ClientSetup
+from fed.federation.coordinator import Coordinator
 from fed.federation.in_process import InProcess
 from fed.federation.loop import Schedule, run_rounds, select
 from fed.federation.messages import Message
 from fed.federation.optimisation import Optimisation, rates
-from fed.federation.server import FedAvg
 from fed.federation.trainer_pool import TrainerPool
 from fed.utils.seeding import generator
-from support import CLASSES
+from support import CLASSES, server_over
 
 
 def upload(examples, *values):
@@ -28,7 +29,7 @@ def upload(examples, *values):
 
 
 def merged(uploads, by_size=True):
-    server = FedAvg({"ctx": torch.zeros_like(next(iter(uploads.values())).tensors["ctx"])}, by_size)
+    server = server_over({"ctx": torch.zeros_like(next(iter(uploads.values())).tensors["ctx"])}, by_size=by_size)
     server.merge(uploads)
     return server.shared["ctx"]
 
@@ -87,10 +88,10 @@ def make_clients(clip, images, tmp_path):
         files = [(path, CLASSES.index(path.parent.name)) for path in sorted(images.rglob("*.png"))]
         examples = [Example(Picture.of(Datum(str(path))), label) for path, label in files]
         data = {"a": examples[10:34], "b": examples[34:42], "c": examples[50:90]}
-        model = TrainerPool(Biased(clip, None), mode)
+        model = TrainerPool(Biased(clip, CfgNode()), mode)
         setup = ClientSetup(model, ImageFeatures(clip, tmp_path), Optimisation(optimiser, batch_size=8), seed=1)
         clients = {name: Client(name, own, Classes(CLASSES), setup, tmp_path / name) for name, own in data.items()}
-        return clients, FedAvg(model.initial_shared)
+        return clients, Coordinator(model)
 
     return make
 

@@ -98,7 +98,9 @@ def test_it_goes_on_past_failures_and_lists_them(benchmark, images, tmp_path, ca
         "ZeroshotCLIP",
     ]
     assert "ZeroshotCLIP on gone, seed 1: there is no folder" in printed.err
-    assert re.search(r"things, seed 1, on validation with TRAINER.PROMPTFL.LR 1e\+38: the loss .* NaN", printed.err)
+    assert re.search(
+        r"things, seed 1, on validation with TRAINER.PROMPTFL.LR 1e\+38: PromptFL.loss became NaN", printed.err
+    )
     assert f"FedCoOp on {images}: not run" in printed.err
     assert "Of 2 candidates, 1 diverged" in printed.out
 
@@ -155,8 +157,8 @@ def test_a_broken_benchmark_resumes(benchmark, monkeypatch, work, capsys):
         ({"PL": {"set": {"TTA.PL.RATE": 1}}}, {}, "unknown config key 'TTA.PL.RATE'"),
         ({"PL": {"choose": {"TTA.PL.LR": [1, "fast"]}}}, {}, "TTA.PL.LR is 'fast'"),
         ({"PL": {"choose": {"TTA.PL.LR": 1}}}, {}, "give it a list"),
-        ({"TPT": {"trainer": "FedOTP"}}, {}, "FedOTP has no single prompt for TPT"),
-        ({"TPT": {"trainer": "FedCSAP"}}, {}, "FedCSAP has no single prompt for TPT"),
+        ({"TPT": {"trainer": "FedOTP"}}, {}, "TPT needs a single prompt, which FedOTP"),
+        ({"TPT": {"trainer": "FedCSAP"}}, {}, "TPT needs a single prompt, which FedCSAP"),
         ({"TPT": {}}, {"trainer": None}, "has to follow a trainer"),
         ({"TNET": {}}, {}, "did you mean TENT"),
         ({"FedOTP+FT": {}}, {}, "give FedOTP+FT `trainer: FedOTP`"),

@@ -48,8 +48,8 @@ def export(run, destination, *flags):
 def test_a_checkpoint_is_the_global_prompt_of_an_adapter(train_cote, clip, tmp_path, monkeypatch):
     write_as_coop(tmp_path / "coop", clip)
     write_as_coop(tmp_path / "coop", clip, -CTX, epoch=10)
-    prompts, run = [], Hook.running
-    monkeypatch.setattr(Hook, "running", lambda hook, model, *rest: prompts.append(model) or run(hook, model, *rest))
+    prompts, run = [], Hook.run
+    monkeypatch.setattr(Hook, "run", lambda hook, model, *rest: prompts.append(model) or run(hook, model, *rest))
     monkeypatch.setattr(Client, "fit", lambda *_: pytest.fail("trained"))
     results = train_cote("run", "--eval-only", "--model-dir", tmp_path / "coop", "--load-epoch", 7)
     assert all(torch.equal(model.global_prompt.context, CTX.half().float()) for model in prompts)

@@ -147,8 +147,7 @@ def test_a_mistake_gets_one_line(run, sites, backbone, tmp_path, refusal):
     folder = run(*rows, trainer="PromptFL")
     (tmp_path / "none").mkdir()
     for words, cause in [
-        (["--method", "FedOTP"], "no global model; name one with --client: one from 0 to 2, or a site: east, north"),
-        (["--method", "FedCoCoOp", "--adapter", "TPT"], "no single prompt for TPT"),
+        (["--method", "FedCoCoOp", "--adapter", "TPT"], "TPT needs a single prompt, which FedCoCoOp"),
         (["--method", "FedOPT"], "did you mean FedOTP"),
         (["--client", "west"], "no client 'west'"),
         (["--adapter", "TPP"], "did you mean TPT"),

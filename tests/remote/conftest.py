@@ -12,7 +12,7 @@ from fed.remote.settings import own_values, server_config
 from fed.remote.site import Site
 from fed.remote.transport import Patience
 from fed.remote.wire import pack, unpack
-from fed.runs.run import Run
+from fed.runs.run import Runner
 from fed.settings.values import pairs
 from fed.utils.log import Log
 from machines import SMALL, write_sites
@@ -39,7 +39,7 @@ class Network:
             self.start(name)
         chosen = {"TRAINER.NAME": trainer, "MODEL.BACKBONE.NAME": self.backbone, "OUTPUT_DIR": self.folder / "server"}
         cfg = server_config(chosen | pairs([*SMALL, "FED.ROUNDS", "3", *map(str, keys)]), "")
-        return Run(RemoteBackend(cfg, SITES, classes, Patience(deadline, quorum), self._connect), chosen).execute()
+        return Runner(RemoteBackend(cfg, SITES, classes, Patience(deadline, quorum), self._connect), chosen).execute()
 
     def exchange(self, outgoing, seconds):
         sent, replies = {}, {}

@@ -1,14 +1,15 @@
+from runpy import run_path
+
 import pytest
 import torch
 
-from fed import TRAINER_REGISTRY, Predictor, UserError
+from fed import TRAINER_REGISTRY, Predictor, Server, UserError
 from fed.cli.main import main
 from fed.federation.messages import Message
-from fed.federation.server import FedAvg
 from fed.remote import site as site_module
 from fed.utils.tensor_files import read_tensors
 from machines import assert_same_tensors, results_of, simulate
-from support import CLASSES, write_backbone, write_images
+from support import CLASSES, ROOT, write_backbone, write_images
 
 FEDERATED = [name for name in TRAINER_REGISTRY.registered_names() if TRAINER_REGISTRY.get(name).mode == "federated"]
 
@@ -56,6 +57,33 @@ def test_every_federated_trainer_runs_as_in_a_simulation_and_predicts_at_a_site(
         for run in ("east", "sim")
     )
     assert [one.top[0][1] for one in apart] == pytest.approx([one.top[0][1] for one in together], abs=1e-3)
+
+
+@pytest.mark.parametrize("rule", ["FedAvgM", "FedAdam", "FedMedian"])
+def test_a_server_rule_runs_as_in_a_simulation(network, rule):
+    network.run("FED.SERVER", rule)
+    assert_as_simulated(network, "PromptFL", "FED.SERVER", rule)
+
+
+def test_sums_run_as_in_a_simulation(network, registering):
+    run_path(str(ROOT / "examples/class_means_trainer.py"))
+    network.run(trainer="ClassMeans")
+    assert_as_simulated(network, "ClassMeans")
+    assert {name for reply in network.replies for name in reply.tensors} == {"features"}
+
+
+@pytest.mark.parametrize("trainer", ["pFedMoAP", "FedCSAP"])
+def test_a_site_adapts_with_the_same_global_model_as_a_simulated_client(network, trainer):
+    keys = "TTA.METHODS", "MeanOfPrompts"
+    network.run(*keys, trainer=trainer)
+    assert_as_simulated(network, trainer, *keys)
+    apart, together = (
+        Predictor(network.folder / run, client="east", adapter="MeanOfPrompts").predict(network.data / "south/cat")
+        for run in ("east", "sim")
+    )
+    assert [one.top[0][1] for one in apart] == pytest.approx([one.top[0][1] for one in together], abs=1e-3)
+    assert "the global model" in str(Predictor(network.folder / "server"))
+    assert not any("logged" in reply.values for reply in network.replies)
 
 
 def test_training_alone_uploads_no_tensor(network):
@@ -249,6 +277,6 @@ def test_the_servers_folder_reports_and_predicts_but_holds_no_clients_model(netw
 
 
 def test_noise_is_added_across_machines_too(network, monkeypatch):
-    monkeypatch.setattr(FedAvg, "merge", None)
+    monkeypatch.setattr(Server, "aggregate", None)
     results = network.run("FED.DP_CLIP", 0.1, "FED.DP_NOISE", 2)
     assert results["epsilon"] == results_of(network.folder / "east")["epsilon"] != {}

@@ -232,7 +232,9 @@ def test_a_nan_loss_stops_the_run_and_leaves_the_last_good_checkpoint(train, tmp
             self.steps += 1
             return super().loss(*arguments) * (torch.nan if self.steps > 20 else 1)  # nine steps make a round
 
-    assert "NaN in round 3" in refusal(train, "run", "FED.CHECKPOINT_SECONDS", 0, trainer="Diverging")
+    assert "Diverging.loss became NaN on client 0 in round 3" in refusal(
+        train, "run", "FED.CHECKPOINT_SECONDS", 0, trainer="Diverging"
+    )
     assert len(read_tensors(tmp_path / "run/Diverging/checkpoint.safetensors")[1]["history"]) == 2
     assert all(tensor.isfinite().all() for tensor in stored_tensors(tmp_path / "run").values())
     assert not (tmp_path / "run/results.json").exists()
@@ -277,7 +279,9 @@ def test_an_adapter_is_refused_before_training_after_a_trainer_with_no_prompt(tr
         def logits(self, classes, batch):
             return self.head(batch.features)
 
-    assert "Probe has no single prompt for COTE" in refusal(train, "run", "TTA.METHODS", "COTE", trainer="Probe")
+    assert "COTE needs a single prompt, which Probe does not have" in refusal(
+        train, "run", "TTA.METHODS", "COTE", trainer="Probe"
+    )
     assert not (tmp_path / "run").exists()
 
 

@@ -114,7 +114,9 @@ def test_a_users_class_may_take_one_of_our_names_but_not_twice(registering):
     mine = TRAINER_REGISTRY.register(type("CoOp", (), {}))
     assert TRAINER_REGISTRY.get("CoOp") is mine
     with pytest.raises(KeyError, match="already registered"):
-        TRAINER_REGISTRY.register(type("CoOp", (), {}))
+        TRAINER_REGISTRY.register(type("CoOp", (), {"__module__": "another_file"}))
+    again = TRAINER_REGISTRY.register(type("CoOp", (), {}))  # as when its cell is run again
+    assert TRAINER_REGISTRY.get("CoOp") is again
 
 
 def test_the_choices_of_a_key_are_those_that_the_engine_implements():

@@ -41,7 +41,7 @@ def test_the_examples_run_together_with_their_own_keys(backbone, tmp_path, capsy
         )
         for invert in (False, True)
     ]
-    assert runs[0]["methods"]["Mean"] == runs[0]["methods"]["Shifted"]  # with no fine-tuning, both prompts are one
+    assert all(one["accuracy"]["disagreement"] > 0 for one in runs[0]["clients"]["Mean"].values())  # by the shift
     assert runs[0]["bytes_uploaded"] == {"Shifted": 3 * 3 * 2 * 16 * 4}
     assert runs[0]["rounds"] != runs[1]["rounds"]
     main(["list", *IMPORTS])
@@ -100,5 +100,8 @@ class Faulty(Adapter):
     outcomes = set(re.findall(r"^(PASSED|FAILED|ERROR) \S+\[(\w+)\]", done.stdout, re.MULTILINE))
     assert outcomes - {("PASSED", "Faulty")} == {
         ("FAILED", "Faulty"),
-        *(("PASSED", name) for name in ("Shifted", "Mean", "Digits")),
+        *(
+            ("PASSED", name)
+            for name in ("Shifted", "TwoPrompts", "ClassMeans", "Mean", "Prototypes", "Trimmed", "Digits")
+        ),
     }

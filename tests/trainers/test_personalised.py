@@ -8,6 +8,7 @@ from torch import nn
 
 from fed import Classes
 from fed.federation.client import Client
+from fed.federation.coordinator import Coordinator
 from fed.federation.messages import Message
 from fed.federation.trainer_pool import TrainerPool
 from fed.trainers.fedotp import transport
@@ -113,7 +114,7 @@ def test_pfedmoap_has_the_papers_size(clip, monkeypatch):
 
 def pool_of(clip, places, **options):
     trainer = make_trainer(clip, "pFedMoAP", EXPERTS=3, **options)
-    server = trainer.make_server(TrainerPool(trainer, "federated").initial_shared, True, 1)
+    server = Coordinator(TrainerPool(trainer, "federated"), seed=1)
     uploads = {name: {"ctx": torch.full_like(trainer.ctx, at)} for name, at in places.items()}
     server.merge({name: Message(upload, {"examples": 1}) for name, upload in uploads.items()})
     return server
@@ -134,7 +135,8 @@ def test_the_pool_sends_the_nearest_others_and_deploys_a_clients_own(clip):
 
 def test_random_experts_are_others_and_change_by_round(clip):
     server, drawn = pool_of(clip, {str(at): at for at in range(9)}, SELECT="random"), set()
-    for _ in range(5):
+    for number in range(2, 7):
+        server.start(number)
         drawn.add(tuple(experts_of(server, "0")))
         server.merge({"0": Message(server.deploy("0"), {"examples": 1})})
     assert len(drawn) > 2

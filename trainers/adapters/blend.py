@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fed import ADAPTER_REGISTRY, Deployed, Option, Stream
+from fed import ADAPTER_REGISTRY, Batch, Deployed, Option, Readings, Stream
 from fed.trainers.adapters.priors import CalibratedAdapter, calibrated, class_shares
 
 __all__ = ["Blend"]
@@ -37,12 +37,12 @@ class Blend(CalibratedAdapter):
     }
 
     def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        return super().calibrate(model, features, labels) | {"margin": _margins(model, features).mean()}
+        return super().calibrate(model, features, labels) | {"margin": _margins(model, model.training_images).mean()}
 
-    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         options, shares = self.options, class_shares(model)
         caution = self._caution(model, stream) if options.CAUTION else 1.0
-        log_global, log_local = calibrated(model, stream.features, caution)
+        log_global, log_local = calibrated(model, stream, caution)
         if_unusual = log_global.exp()
         # How much likelier each image is at this client than anywhere (ρ in the docs).
         ratios = (len(shares) * if_unusual @ shares).double().clamp(min=1e-30).cpu()
@@ -56,14 +56,14 @@ class Blend(CalibratedAdapter):
 
         Where the top class stands out less than it did in training, the global prompt is overconfident.
         """
-        margins = _margins(model, stream.features)[:, None]
+        margins = _margins(model, stream)[:, None]
         typical = _running_mean(margins, self.options.MEMORY) if self.options.ONLINE else margins.mean()
         return (model.calibration["margin"] / typical.clamp(min=1e-6)).clamp(min=1)
 
 
-def _margins(model: Deployed, features: Tensor) -> Tensor:
-    """Each image's top logit less its mean logit, under the global prompt: [N, E] → [N]."""
-    logits = model.clip.logits(features, model.global_prompt)
+def _margins(model: Deployed, images: Stream | Batch) -> Tensor:
+    """Each image's top logit less its mean logit, under the global model: [N]."""
+    logits = model.logits(images, "global")
     return logits.amax(1) - logits.mean(1)
 
 

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from fed import ADAPTER_REGISTRY, Deployed, Option, Stream
+from fed import ADAPTER_REGISTRY, Deployed, Option, Readings, Stream
 from fed.trainers.adapters.priors import CalibratedAdapter, calibrated, class_shares
 from fed.trainers.adapters.tuning import entropy
 
@@ -35,11 +35,11 @@ class BTFL(CalibratedAdapter):
 
     def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
         kept = super().calibrate(model, features, labels)
-        logits = [model.clip.logits(features, prompt) for prompt in (model.global_prompt, model.local_prompt)]
+        logits = [model.logits(model.training_images, which) for which in ("global", "local")]
         return kept | {"entropies": entropy(torch.stack(logits) / kept["temperature"]).mean(1)}
 
-    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
-        log_global, log_local = calibrated(model, stream.features)
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
+        log_global, log_local = calibrated(model, stream)
         global_entropy, local_entropy = entropy(log_global), entropy(log_local)
         usual_global, usual_local = model.calibration["entropies"].clamp(min=_TINY)  # mean entropies in training
         # Each image's log-likelihood under this client's label histogram, and under an even one.

@@ -10,19 +10,19 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim import SGD
 
-from fed import ADAPTER_REGISTRY, Deployed, Option, Prompt, Stream
-from fed.clip.cohorts import Routine
-from fed.testtime.adapter import Readings, SteppingAdapter
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Readings, Stream, Tuner
 from fed.trainers.adapters.moda import alignment
-from fed.trainers.adapters.tuning import Tuner, entropy, marginal_entropy, rate, tune_singly
+from fed.trainers.adapters.tuning import entropy, marginal_entropy, rate, tune_singly
 
 __all__ = ["COTE"]
 
 
 @ADAPTER_REGISTRY.register()
-class COTE(SteppingAdapter):
+class COTE(Adapter):
     """Picks a starting prompt by MoDA, then tunes it on confident images together and on the others singly."""
 
+    steps_in_cohorts = True
+    switched_off = {"HIGH_LR": 0.0, "LOW_LR": 0.0, "ROUTING": False}
     defaults = {
         "LAMBDA": Option(0.9, at_least=0, help="the paper's λ, in ψ = M − λ·M_csi. Figure 3 varies it"),
         "TAU": Option(
@@ -89,17 +89,23 @@ class COTE(SteppingAdapter):
         ),
     }
 
-    def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
-        options, clip, features = self.options, model.clip, stream.features
-        prompts = {"local": model.local_prompt, "global": model.global_prompt, "clip": model.clip_prompt}
+    @property
+    def needs(self) -> list[str]:
+        """With both rates at 0 only the routing is left, which needs no prompt."""
+        options = self.options
+        needs = ["global"] if options.ROUTING or options.HISTOGRAM == "global" else []
+        return [*needs, "prompt"] if options.HIGH_LR or options.LOW_LR else needs
 
-        logits = clip.logits(features, prompts[options.HISTOGRAM])
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
+        options = self.options
+
+        logits = model.logits(stream, options.HISTOGRAM)
         counts = logits.argmax(1).bincount().tolist()
         phi = None if options.PHI < 0 else options.PHI
         psi = alignment(counts, logits.shape[1], options.LAMBDA, options.D_MAX, options.STATISTIC, phi)
         route = self._route(psi)
 
-        confidence = clip.logits(features, prompts[options.CONFIDENCE]).softmax(1).amax(1)  # Eq. 15
+        confidence = model.logits(stream, options.CONFIDENCE).softmax(1).amax(1)  # Eq. 15
         is_high = confidence > options.TAU  # Eq. 16
         if options.BRANCH != "both":
             is_high.fill_(options.BRANCH == "high")
@@ -107,11 +113,10 @@ class COTE(SteppingAdapter):
 
         adapted = torch.empty_like(logits)
         if len(high):
-            adapted[high] = yield from self._adapt_together(model, prompts[route], features[high])  # Eq. 17
+            adapted[high] = self._adapt_together(model, route, stream, high)  # Eq. 17
         if len(low):
             start = "clip" if route == "global" else "local"  # Eq. 20
-            adapt = partial(self._adapt_singly, model, prompts[start], stream)
-            adapted[low] = stream.once_per_image(start, low, adapt)
+            adapted[low] = self._adapt_singly(model, start, stream, low)
         return adapted.softmax(1), {"psi": psi, "route": route, "high_share": len(high) / len(stream)}
 
     def _route(self, psi: float) -> str:
@@ -120,29 +125,28 @@ class COTE(SteppingAdapter):
             return "local"
         return "global" if psi > 0 else self.options.TIE
 
-    def _adapt_together(self, model: Deployed, start: Prompt, features: Tensor) -> Routine[Tensor]:
-        """The high-confidence images' logits, after one pass of SGD towards the starting prompt's own predictions."""
-        logits = model.clip.logits(features, start)
+    def _adapt_together(self, model: Deployed, start: str, stream: Stream, high: Tensor) -> Tensor:
+        """The logits of the images at the indices `high`, after one pass of SGD towards the start's own predictions."""
+        logits = model.logits(stream, start)
         if not (lr := rate(self.options.HIGH_LR, model)):
-            return logits
-        tuner, labels = Tuner(model, start, partial(SGD, lr=lr)), logits.argmax(1)  # Eq. 18
-        for batch, target in zip(features.split(model.batch_size), labels.split(model.batch_size), strict=True):
-            yield from tuner.step(batch, partial(F.cross_entropy, target=target))  # Eq. 19
-        return tuner.logits(features)
+            return logits[high]
+        tuner, offset = Tuner(model, model.prompt(start), partial(SGD, lr=lr)), model.offset(stream, start)
+        labels = logits.argmax(1)  # Eq. 18
+        for batch in high.split(model.batch_size):
+            tuner.step(stream.features[batch], partial(F.cross_entropy, target=labels[batch]), offset[batch])  # Eq. 19
+        return tuner.logits(stream.features[high], offset[high])
 
-    def _adapt_singly(self, model: Deployed, start: Prompt, stream: Stream, low: Tensor) -> Tensor:
+    def _adapt_singly(self, model: Deployed, start: str, stream: Stream, low: Tensor) -> Tensor:
         """The logits of the images at the indices `low`, each after one SGD step on its own views.
 
         The step uses the views of highest entropy (Eq. 21), or with LOW_LOSS tpt those of lowest entropy.
         """
         if not (lr := rate(self.options.LOW_LR, model)):
-            return model.clip.logits(stream.features[low], start)
+            return model.logits(stream, start)[low]
         as_tpt = self.options.LOW_LOSS == "tpt"
         loss = marginal_entropy if as_tpt else _low_loss
-        sgd = partial(SGD, lr=lr)
-        return tune_singly(
-            model, start, stream, low, share=self.options.BETA, confident=as_tpt, loss=loss, optimiser=sgd
-        )
+        step = partial(tune_singly, share=self.options.BETA, confident=as_tpt, loss=loss, optimiser=partial(SGD, lr=lr))
+        return step(model, start, stream, low)
 
 
 def _low_loss(logits: Tensor) -> Tensor:

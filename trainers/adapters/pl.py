@@ -1,22 +1,24 @@
 """PL (Lee 2013, "Pseudo-Label"), applied at test time."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.optim import Optimizer
 
-from fed import ADAPTER_REGISTRY, Deployed, Option, Stream
-from fed.clip.cohorts import Routine
-from fed.testtime.adapter import Readings, SteppingAdapter
-from fed.trainers.adapters.tuning import Tuner, rate
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Readings, Stream, Tuner
+from fed.trainers.adapters.tuning import rate
 
 __all__ = ["PL"]
 
 
 @ADAPTER_REGISTRY.register()
-class PL(SteppingAdapter):
+class PL(Adapter):
     """Batch by batch, trains the local prompt on its own predictions."""
 
+    needs = ("prompt",)
+    steps_in_cohorts = True
+    switched_off = {"LR": 0.0}
     defaults = {
         "LR": Option(-1.0, at_least=0, help="the learning rate; -1 is the training rate"),
         "BATCH_SIZE": Option(-1, at_least=1, help="images in a step; -1 is the training batch size"),
@@ -25,16 +27,11 @@ class PL(SteppingAdapter):
         ),
     }
 
-    def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
-        def as_in_training(contexts: list[Tensor]) -> Optimizer:
-            return model.optimisation.optimiser({"context": contexts[0]}, rate(self.options.LR, model), {})
-
-        tuner = Tuner(model, model.local_prompt, as_in_training)
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
+        tuner = Tuner(model, model.local_prompt, partial(model.optimiser, lr=rate(self.options.LR, model)))
         size = model.batch_size if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE
-        predictions = []
-        for batch in stream.features.split(size):
-            logits = yield from tuner.step(batch, self._loss)
-            predictions.append(logits)  # from before the step
+        batches = zip(stream.features.split(size), model.offset(stream).split(size), strict=True)
+        predictions = [tuner.step(batch, self._loss, offset) for batch, offset in batches]  # from before each step
         return torch.cat(predictions).softmax(1), {}
 
     def _loss(self, logits: Tensor) -> Tensor | None:

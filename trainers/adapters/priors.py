@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from fed import Adapter, Deployed
+from fed import Adapter, Deployed, Stream
 
 # The range searched for 1/temperature. The upper end is reached if every training image is classified correctly.
 _SCALES = 0.01, 100.0
@@ -14,20 +14,22 @@ _HALVINGS = 24
 class CalibratedAdapter(Adapter):
     """An adapter that keeps the client's label histogram, and a temperature fitted to its training images."""
 
+    needs = ("global",)
+
     def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> dict[str, Tensor]:
-        logits = model.clip.logits(features, model.global_prompt)
+        logits = model.logits(model.training_images, "global")
         return {"counts": labels.bincount(minlength=logits.shape[1]).float(), "temperature": _fit(logits, labels)}
 
 
-def calibrated(model: Deployed, features: Tensor, caution: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
-    """The global and the local prompt's log-probabilities, each [N, C], at the client's temperature.
+def calibrated(model: Deployed, stream: Stream, caution: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+    """The global and the local model's log-probabilities, each [N, C], at the client's temperature.
 
     Args:
         model: a client whose calibration is a `CalibratedAdapter`'s.
-        features: [N, E].
+        stream: the N images.
         caution: a factor on the temperature, either a number or [N, 1].
     """
-    shared, own = (model.clip.logits(features, prompt) for prompt in (model.global_prompt, model.local_prompt))
+    shared, own = model.logits(stream, "global"), model.logits(stream, "local")
     temperature = caution * model.calibration["temperature"]
     return (shared / temperature).log_softmax(1), (own / temperature).log_softmax(1)
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
-from fed.trainers.adapters.tuning import START, starting_prompt
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Readings, Stream
+from fed.trainers.adapters.tuning import START, needs_of
 
 __all__ = ["StatA"]
 
@@ -24,6 +24,7 @@ _TINY = 1e-12
 class StatA(Adapter):
     """Fits a Gaussian for each class to a whole batch, anchored to the class's text, with no gradient."""
 
+    switched_off = {"BATCH_SIZE": 1}
     defaults = {
         "ALPHA": Option(1.0, above=0, help="the weight of a class's text anchor, counted in images"),
         "LAMBDA": Option(1.0, at_least=0, help="the weight of an image's three nearest neighbours"),
@@ -32,16 +33,18 @@ class StatA(Adapter):
         "START": START,
     }
 
-    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
-        texts = model.clip.text.encode(starting_prompt(model, self.options.START))
+    @property
+    def needs(self) -> list[str]:
+        return needs_of(self.options.START, "class_features")
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
+        texts, logits = model.class_features(self.options.START), model.logits(stream, self.options.START)
         size = len(stream) if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE
-        assignments = [
-            self._assign(x, texts, model.clip.logit_scale * x @ texts.T) for x in stream.features.split(size)
-        ]
-        return torch.cat(assignments), {}
+        batches = zip(stream.features.split(size), logits.split(size), strict=True)
+        return torch.cat([self._assign(x, texts, of_x) for x, of_x in batches]), {}
 
     def _assign(self, x: Tensor, texts: Tensor, logits: Tensor) -> Tensor:
-        """One batch's probabilities, [N, C], from its features, the text features, [C, E], and CLIP's logits."""
+        """One batch's probabilities, [N, C], from its features, the text features, [C, E], and the model's logits."""
         z = logits.softmax(1)
         if len(x) <= _NEIGHBOURS:
             return z

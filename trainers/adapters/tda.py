@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
-from fed.trainers.adapters.tuning import START, entropy, starting_prompt
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Readings, Stream
+from fed.trainers.adapters.tuning import START, entropy, needs_of
 
 __all__ = ["TDA"]
 
@@ -22,6 +22,7 @@ _LEAST_SUSPECTED = 0.03  # an unsure image votes against every class whose proba
 class TDA(Adapter):
     """Online, with no gradient: similar earlier images vote for their class if sure, and against it if unsure."""
 
+    switched_off = {"ALPHA": 0.0, "NEGATIVE_ALPHA": 0.0}
     defaults = {
         "ALPHA": Option(
             2.0,
@@ -39,9 +40,13 @@ class TDA(Adapter):
         "START": START,
     }
 
-    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+    @property
+    def needs(self) -> list[str]:
+        return needs_of(self.options.START)
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         options, features = self.options, stream.features
-        logits = model.clip.logits(features, starting_prompt(model, options.START))
+        logits = model.logits(stream, options.START)
         classes, probabilities = logits.shape[1], logits.softmax(1)
         votes = F.one_hot(logits.argmax(1), classes).to(logits)
         suspects = ((probabilities > _LEAST_SUSPECTED) & (probabilities < 1)).to(logits)

@@ -5,18 +5,19 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fed import ADAPTER_REGISTRY, Deployed, Option, Stream
-from fed.clip.cohorts import Routine
-from fed.testtime.adapter import Readings, SteppingAdapter
-from fed.trainers.adapters.tuning import Tuner, entropy
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Readings, Stream, Tuner
+from fed.trainers.adapters.tuning import entropy
 
 __all__ = ["TENT"]
 
 
 @ADAPTER_REGISTRY.register()
-class TENT(SteppingAdapter):
+class TENT(Adapter):
     """Batch by batch, lowers the entropy of the local prompt's predictions."""
 
+    needs = ("prompt",)
+    steps_in_cohorts = True
+    switched_off = {"LR": 0.0}
     defaults = {
         "LR": Option(1e-3, at_least=0, help="Adam's learning rate, which is not comparable with SGD's"),
         "BATCH_SIZE": Option(-1, at_least=1, help="images in a step; -1 is the training batch size. TENT's own is 200"),
@@ -28,15 +29,15 @@ class TENT(SteppingAdapter):
         ),
     }
 
-    def predict_in_steps(self, model: Deployed, stream: Stream) -> Routine[tuple[Tensor, Readings]]:
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         options, predictions = self.options, []
         # A ViT has no BatchNorm, whose scales and shifts TENT would tune, so the context is tuned instead.
         new_tuner = partial(Tuner, model, model.local_prompt, partial(torch.optim.Adam, lr=options.LR))
         tuner = new_tuner()
         size = model.batch_size if options.BATCH_SIZE < 0 else options.BATCH_SIZE
-        for batch in stream.features.split(size):
+        for batch, offset in zip(stream.features.split(size), model.offset(stream).split(size), strict=True):
             for _ in range(options.STEPS):
-                logits = yield from tuner.step(batch, lambda logits: entropy(logits).mean())
+                logits = tuner.step(batch, lambda logits: entropy(logits).mean(), offset)
             predictions.append(logits)  # from before the last step
             if options.EPISODIC:
                 tuner = new_tuner()

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
-from fed.trainers.adapters.tuning import START, marginal_entropy, starting_prompt, tune_singly
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Readings, Stream
+from fed.trainers.adapters.tuning import START, marginal_entropy, needs_of, tune_singly
 
 __all__ = ["TPT"]
 
@@ -15,6 +15,7 @@ __all__ = ["TPT"]
 class TPT(Adapter):
     """For each image by itself, lowers the entropy of its most confident views' mean prediction."""
 
+    switched_off = {"LR": 0.0}
     defaults = {
         "LR": Option(5e-3, at_least=0, help="AdamW's learning rate, which is not comparable with SGD's"),
         "SHARE": Option(
@@ -24,17 +25,21 @@ class TPT(Adapter):
         "START": START,
     }
 
-    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
+    @property
+    def needs(self) -> list[str]:
+        return needs_of(self.options.START, "prompt")
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         options = self.options
-        tune = partial(
-            tune_singly,
+        logits = tune_singly(
             model,
-            starting_prompt(model, options.START),
+            options.START,
             stream,
+            torch.arange(len(stream)),
             share=options.SHARE,
             confident=True,
             loss=marginal_entropy,
             optimiser=partial(torch.optim.AdamW, lr=options.LR),
             steps=options.STEPS,
         )
-        return stream.once_per_image(options.START, torch.arange(len(stream)), tune).softmax(1), {}
+        return logits.softmax(1), {}

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Stream
-from fed.trainers.adapters.tuning import IMAGES_AT_ONCE, START, entropy, starting_prompt, views_kept
+from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Readings, Stream
+from fed.trainers.adapters.tuning import IMAGES_AT_ONCE, START, entropy, needs_of, views_kept
 
 __all__ = ["ZERO"]
 
@@ -16,6 +16,7 @@ _TIE_BREAK = 0.5  # the winner of a tie gains this much of a vote
 class ZERO(Adapter):
     """An image's most confident views vote, with no gradient. Its probabilities are their shares of the votes."""
 
+    switched_off = {}  # with no other view than the image itself
     defaults = {
         "SHARE": Option(
             0.3, above=0, at_most=1, help="the share of the `TTA.VIEWS` views that vote; at least one does"
@@ -23,10 +24,16 @@ class ZERO(Adapter):
         "START": START,
     }
 
-    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, dict[str, float | str]]:
-        texts = model.clip.logit_scale * model.clip.text.encode(starting_prompt(model, self.options.START))
+    @property
+    def needs(self) -> list[str]:
+        return needs_of(self.options.START, "class_features")
+
+    def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
+        texts = model.clip.logit_scale * model.class_features(self.options.START)
+        # What a trainer's own logits add to the cosines is known only for the image itself, so its views share that.
+        offsets = (model.logits(stream, self.options.START) - stream.features @ texts.T)[:, None]
         groups = torch.arange(len(stream)).split(IMAGES_AT_ONCE)
-        votes = [count_votes(stream.views(indices) @ texts.T, self.options.SHARE) for indices in groups]
+        votes = [count_votes(stream.views(some) @ texts.T + offsets[some], self.options.SHARE) for some in groups]
         return F.normalize(torch.cat(votes), p=1, dim=1), {}
 
 

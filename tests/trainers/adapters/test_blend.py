@@ -7,6 +7,7 @@ import torch
 from scipy import integrate, stats
 from torch.nn import functional as F
 
+from fed import Batch, Deployed
 from fed.federation.in_process import InProcess
 from fed.testtime.hook import Hook
 from fed.utils.tensor_files import read_tensors
@@ -26,21 +27,22 @@ def drawn(shares, count, seed=0):
 
 
 def deployed(local_shift=0.0, temperature=1.0):
-    """An image's features are its logits, and a prompt is added to them."""
+    """An image's features are its logits, and each model adds a shift to them."""
     calibration = {"counts": COUNTS, "temperature": torch.tensor(temperature), "margin": torch.tensor(5.5)}
-    clip = SimpleNamespace(logits=torch.add)
-    return SimpleNamespace(clip=clip, global_prompt=0.0, local_prompt=local_shift, calibration=calibration)
+    shifts = {"global": 0.0, "local": local_shift}
+    models = {which: SimpleNamespace(logits=lambda batch, by=by: batch.features + by) for which, by in shifts.items()}
+    return Deployed(None, None, models, 0.0, calibration=calibration)
 
 
 def adapted(name, logits, model=None, **options):
     hook = make_hook(name, **options)
-    return hook.adapter(hook.options).predict(model or deployed(), SimpleNamespace(features=logits))
+    return hook.adapter(hook.options).predict(model or deployed(), Batch.of(features=logits))
 
 
 @pytest.mark.parametrize("factor", [0.5, 1, 5])
 def test_the_temperature_cancels_a_factor(factor):
     logits, labels = drawn(EVEN, 4000)
-    kept = make_hook("Blend").calibration(deployed(), factor * logits, labels)
+    kept = make_hook("Blend").calibration(deployed(), Batch.of(features=factor * logits), labels)
     assert kept["temperature"] == pytest.approx(factor, rel=0.05)
     assert kept["counts"].tolist() == [labels.tolist().count(label) for label in range(8)]
 
@@ -82,7 +84,8 @@ def test_caution_raises_the_temperature_by_the_loss_of_margin_and_never_lowers_i
 def test_btfl_matches_its_rule_written_out():
     shift = torch.tensor([2.0, 1, 0, 0, 0, 0, 0, 0])
     model, hook = deployed(shift), make_hook("BTFL")
-    model.calibration = kept = hook.calibration(model, *drawn(SHARES, 400))
+    training, labels = drawn(SHARES, 400)
+    model.calibration.update(kept := hook.calibration(model, Batch.of(features=training), labels))
     logits = 0.8 * torch.cat([drawn(SHARES, 60, seed=1)[0], drawn(EVEN, 120, seed=2)[0]])
     usual_q, usual_l = kept["entropies"].tolist()
     shares, counts, seen, expected = kept["counts"] / 400, [1, 1], set(), []
@@ -132,8 +135,8 @@ def test_the_calibration_is_saved_on_the_client_and_in_no_reply(train, tmp_path,
 
 
 def test_harder_streams_and_their_figures(train, monkeypatch):
-    lengths, running = [], Hook.running
-    monkeypatch.setattr(Hook, "running", lambda *given: lengths.append(len(given[2])) or running(*given))
+    lengths, running = [], Hook.run
+    monkeypatch.setattr(Hook, "run", lambda *given: lengths.append(len(given[2])) or running(*given))
     results = train("run", *BLEND, "BRFL.STREAMS", "mixtures", "TTA.STREAM_LENGTH", 5)
     assert lengths == ([5, 3] * 5 + [5, 5, 5, 1]) * 3
     assert list(results["methods"]["Blend"]) == [*(f"{share}% usual" for share in range(0, 101, 25)), "switch", "avg"]

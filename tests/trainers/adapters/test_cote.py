@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 from fed import Prompt, Stream, UserError
-from fed.testtime.hook import clip_prompt
+from fed.testtime.models import clip_prompt
 from fed.trainers.adapters import tuning
 from fed.trainers.adapters.moda import alignment, statistics
 from support import CLASSES, make_hook, tokenizer

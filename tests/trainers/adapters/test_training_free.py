@@ -20,15 +20,14 @@ def world():
     rng = torch.Generator().manual_seed(0)
     texts = F.normalize(torch.randn(CLASSES, 8, generator=rng, dtype=torch.float64))
     images = F.normalize(texts[torch.arange(40) % 4] + 0.35 * torch.randn(40, 8, generator=rng, dtype=torch.float64))
-    text = SimpleNamespace(encode=lambda _: texts)
-    clip = SimpleNamespace(logit_scale=SCALE, text=text, logits=lambda features, _: SCALE * features @ texts.T)
+    model = SimpleNamespace(class_features=lambda _: texts, logits=lambda *_: SCALE * images @ texts.T)
 
     class Stream(list):
         features = images
 
     def adapted(name, **options):
         hook = make_hook(name, **options)
-        return hook.adapter(hook.options).predict(SimpleNamespace(clip=clip, local_prompt=None), Stream(images))[0]
+        return hook.adapter(hook.options).predict(model, Stream(images))[0]
 
     return images, texts, adapted
 

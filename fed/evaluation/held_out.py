@@ -1,0 +1,45 @@
+"""Scores a test set that belongs to no client. Only a simulation can, since this reads the clients' own state."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import torch
+
+from fed.evaluation.federation import HeldOut
+from fed.evaluation.metrics import Score, summed
+from fed.evaluation.scoring import Evaluator, Row
+from fed.evaluation.scoring_client import ScoringClient
+from fed.federation.coordinator import Coordinator
+from fed.federation.trainer_pool import TrainerPool
+from fed.utils.tensor_files import Tensors
+
+
+def score_held_out(
+    evaluator: Evaluator, row: Row, server: Coordinator, clients: Sequence[ScoringClient], test: HeldOut
+) -> Score:
+    """If the clients' models differ, each is scored. Otherwise the shared one is, with the mean of their buffers."""
+    pool, classes, place = evaluator.setup.pool, test.classes, (test.dataset, test.column)
+
+    def score_of(client: ScoringClient) -> Score:
+        received = server.deploy_with_global(client.name)
+        if row.adapter:
+            return evaluator.score_adapted(row.adapter, client.deployed(row, received, classes), test.examples, *place)
+        return evaluator.score(client.own_model(row, received), classes, test.examples)
+
+    if row.personalised or server.deploys_by_client or pool.models_differ(client.personal for client in clients):
+        scores = {client.name: score_of(client) for client in clients}
+        by_class = summed(pair for score in scores.values() for pair in score.pop("classes").items())
+        accuracy = fmean(score["accuracy"] for score in scores.values())
+        return {"accuracy": accuracy, "clients": scores, "classes": by_class}
+    state = server.shared | mean_state(pool, [client.trained(server.shared) for client in clients])
+    if row.adapter:
+        return evaluator.score_adapted(row.adapter, evaluator.deployed(state, state, classes), test.examples, *place)
+    return evaluator.score(state, classes, test.examples)
+
+
+def mean_state(pool: TrainerPool, states: Sequence[Tensors]) -> Tensors:
+    """The mean of the clients' personal tensors."""
+    return {
+        name: torch.stack([one[name].to(initial.device, torch.float64) for one in states]).mean(0).to(initial.dtype)
+        for name, initial in pool.initial_personal.items()
+    }
