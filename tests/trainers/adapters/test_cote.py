@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fed import Prompt, Stream, UserError
+from fed import Batch, Prompt, Stream, UserError
 from fed.testtime.models import clip_prompt
 from fed.trainers.adapters import tuning
 from fed.trainers.adapters.moda import alignment, statistics
@@ -109,10 +109,15 @@ def test_the_low_step_raises_entropy_as_printed_and_lowers_it_as_tpt_does(model,
     assert (before < raised).all()
 
 
+def with_random_features(stream):
+    stream.features = F.normalize(torch.randn(24, 16, generator=torch.Generator().manual_seed(0)), dim=1)
+    stream.batch = Batch.of(features=stream.features)
+    return stream
+
+
 def test_the_keys_say_whose_predictions_route_and_split(model, stream):
     prompts = {"local": model.local_prompt, "global": model.global_prompt, "clip": model.clip_prompt}
-    spread = Stream(stream.pictures, None, 1, 1)
-    spread.features = F.normalize(torch.randn(24, 16, generator=torch.Generator().manual_seed(0)), dim=1)
+    spread = with_random_features(stream)
     psis = set()
     for name, prompt in prompts.items():
         counts = plain_logits(model, prompt, spread.features).argmax(1).bincount().tolist()
@@ -144,7 +149,7 @@ def test_a_stream_of_one_image_stays_with_the_local_prompt(model, stream):
 def test_the_ablated_alignments_against_worked_values(model, stream, options, psi):
     assert alignment(SKEWED, 100, 0.9, **options) == pytest.approx(psi, abs=1e-5)
     assert alignment([12], 100, 0.9, **options) == 0
-    stream.features = F.normalize(torch.randn(24, 16, generator=torch.Generator().manual_seed(0)), dim=1)
+    stream = with_random_features(stream)
     counts = plain_logits(model, model.local_prompt, stream.features).argmax(1).bincount().tolist()
     found = adapt(model, stream, LOW_LR=0, **{key.upper(): value for key, value in options.items()})[1]["psi"]
     assert found == pytest.approx(alignment(counts, len(CLASSES), 0.9, **options))
@@ -160,7 +165,7 @@ def test_one_branch_takes_every_image(model, stream, branch, tau, routing):
 
 
 def test_a_rate_that_gives_nan_is_reported(model, stream):
-    with pytest.raises(UserError, match="COTE gave NaN"):
+    with pytest.raises(UserError, match="COTE.predict gave NaN"):
         adapt(replace(model, lr=1e38), stream)
 
 
