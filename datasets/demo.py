@@ -14,6 +14,7 @@ from .image_folder import ImageFolder
 class Demo(ImageFolder):
     """Handwritten digits in ten hues, with a tiny CLIP trained on the spot. Needs no download."""
 
+    is_own_data = False
     preset = {
         "MODEL.BACKBONE.NAME": "",  # use the demo's backbone, even if a trainer's preset names another
         "FED.NUM_CLIENTS": 10,

@@ -2,7 +2,9 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from tabulate import tabulate
@@ -11,9 +13,10 @@ from yacs.config import CfgNode
 from fed import DATASET_REGISTRY, DatasetBase, Datum, UserError
 from fed.data.class_names import name_classes, spelling_key
 from fed.data.images import read_pictures
+from fed.data.sides import read_list
 from fed.datasets.reading.layouts import Entry, read_folder
-from fed.datasets.reading.splits import Splits, seeded_split
-from fed.datasets.reading.tables import TABLE_SUFFIXES, read_class_names, read_image_table
+from fed.datasets.reading.splits import Splits, content_split, seeded_split
+from fed.datasets.reading.tables import TABLE_SUFFIXES, read_class_names, read_image_table, refuse_misplaced
 from fed.utils.limits import check_classes, check_clients
 from fed.utils.text import a_few, printable
 
@@ -21,20 +24,29 @@ log = logging.getLogger(__name__)
 
 _CLASSES_SHOWN = 40
 
+Split = Callable[[list[Datum]], Splits]
+
 
 @DATASET_REGISTRY.register()
 class ImageFolder(DatasetBase):
     """Your own images: class folders, with or without sites and splits, or a CSV of paths and labels."""
+
+    is_own_data = True
 
     def __init__(self, cfg: CfgNode) -> None:
         keys = cfg.DATASET
         if not keys.ROOT:
             raise UserError("ImageFolder needs a folder or a CSV file; pass its path as --dataset")
         layout = keys.LAYOUT or ("sites" if cfg.FED.PARTITION == "domain" else "")
-        self.read(Path(keys.ROOT).expanduser(), layout, keys.CLASS_NAMES, keys.SKIP_UNREADABLE)
+        self.read(
+            Path(keys.ROOT).expanduser(), layout, keys.CLASS_NAMES, keys.SKIP_UNREADABLE, _split_like(keys.SPLIT_FROM)
+        )
+        self.has_guessed_sites = bool(self.site_of_domain) and not keys.LAYOUT and Path(keys.ROOT).expanduser().is_dir()
         log.info(self._summary())
 
-    def read(self, root: Path, layout: str = "", class_names: str = "", skip: bool = False) -> None:
+    def read(
+        self, root: Path, layout: str = "", class_names: str = "", skip: bool = False, split: Split = seeded_split
+    ) -> None:
         """Find and check the images, and fill in the splits.
 
         Args:
@@ -42,6 +54,7 @@ class ImageFolder(DatasetBase):
             layout: "classes" or "sites" for what the first level of folders is, or "" to infer it.
             class_names: a file that maps labels to class names, if any.
             skip: leave out unreadable images, instead of raising a UserError.
+            split: divides the images of a site that has no test images.
         """
         self.title = root.resolve().name if root.is_dir() else root.stem
         entries = _with_sites_spelt_alike(_entries(root, layout))
@@ -50,33 +63,36 @@ class ImageFolder(DatasetBase):
         check_clients(len({entry.site for entry in entries}), root)
         table = read_class_names(Path(class_names).expanduser(), labels) if class_names and labels else {}
         pictures = read_pictures(
-            [Datum(str(entry.path)) for entry in entries], skip, "set DATASET.SKIP_UNREADABLE True"
+            [Datum(str(entry.path)) for entry in entries],
+            skip,
+            "set DATASET.SKIP_UNREADABLE True",
+            closely=self.is_own_data,
         )
         readable = [(entry, picture) for entry, picture in zip(entries, pictures, strict=True) if picture]
         # A spelling counts once for each site and split that uses it, however many images they hold.
-        places = {(entry.site, entry.split, entry.label) for entry, _ in readable}
-        numbers, self._names = name_classes(Counter(label for *_, label in places), table)
+        places = {((entry.site, entry.split), entry.label) for entry, _ in readable}
+        numbers, self._names = name_classes(places, table, are_folders=root.is_dir())
         if len(self._names) < 2:
             raise UserError(f"{root} has images of {len(self._names)} classes; it needs two or more, as in CLASS/IMAGE")
-        sites = sorted({site for site, *_ in places})
+        sites = sorted({site for (site, _), _ in places})
         domains = {site: domain for domain, site in enumerate(sites)}
         by_site: dict[str, Splits] = {site: {"train": [], "val": [], "test": []} for site in sites}
         for entry, picture in sorted(readable, key=lambda pair: numbers[pair[0].label]):
             label = numbers[entry.label]
-            item = Datum(str(entry.path), label, domains[entry.site], self._names[label], checked_hash=picture.identity)
+            item = Datum(str(entry.path), label, domains[entry.site], self._names[label], checked=picture)
             by_site[entry.site][entry.split or "train"].append(item)
         self.site_of_domain = sites if len(sites) > 1 else ()
         super().__init__()
         for splits in by_site.values():
-            self._add(splits)
+            self._add(splits, split)
 
-    def _add(self, splits: Splits) -> None:
+    def _add(self, splits: Splits, split: Split) -> None:
         """Add one site's images, making a split for a site that has no test images."""
         if not splits["test"] and splits["val"]:  # val/ then serves as the test set, as in ImageNet
             splits["test"], splits["val"] = splits["val"], []
         if not splits["test"]:
             self.official_split = False
-            splits = seeded_split(splits["train"])
+            splits = split(splits["train"])
         self.train_x += splits["train"]
         self.val += splits["val"]
         self.test += splits["test"]
@@ -101,6 +117,14 @@ class ImageFolder(DatasetBase):
         )
 
 
+def _split_like(run: str) -> Split:
+    """The split that keeps the sides of this earlier run, if one is named."""
+    if not run:
+        return content_split
+    # The first release kept no list, and went by the order of the files' names.
+    return partial(content_split, earlier=earlier) if (earlier := read_list(Path(run).expanduser())) else seeded_split
+
+
 def _with_sites_spelt_alike(entries: list[Entry]) -> list[Entry]:
     """Merge sites whose names differ only in spelling, under the most used spelling."""
     usual: dict[str, str] = {}
@@ -121,4 +145,5 @@ def _entries(root: Path, layout: str) -> list[Entry]:
     if root.suffix.lower() not in TABLE_SUFFIXES:
         raise UserError(f"{root} is no folder and no CSV file; unpack it, or save the table as CSV")
     entries = read_image_table(root)
+    refuse_misplaced(root, entries)
     return [replace(entry, site="") for entry in entries] if layout == "classes" else entries

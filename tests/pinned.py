@@ -14,7 +14,9 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from fed import Datum
 from fed.cli.main import main
+from fed.datasets.reading.splits import seeded_split
 from support import CLASSES, ROOT, write_backbone
 
 FOLDER = ROOT / "tests/fixtures/pinned"
@@ -82,12 +84,18 @@ def write_inputs(folder):
     file = write_backbone(folder / "tiny") / "open_clip_model.safetensors"
     save_file({name: _fixed_weight(name, like) for name, like in load_file(file).items()}, file)
     places = np.arange(16 * 16 * 3).reshape(16, 16, 3)
+    images = {}
     for label, name in enumerate((*CLASSES, "tulip", "wolf")):
-        (folder / "things" / name).mkdir(parents=True)
         colour = 150 * np.array([label & 1, label >> 1 & 1, label >> 2])
-        for number in range(20):
+        for number in sorted(range(20), key=str):
             noise = (places + 31 * number + 7 * label) ** 2 * 7919 % 1021 % 50 + number * np.array([7, 11, 17]) % 56
-            Image.fromarray((colour + noise).astype(np.uint8)).save(folder / "things" / name / f"{number}.ppm")
+            images[Datum(str(number), label, classname=name)] = Image.fromarray((colour + noise).astype(np.uint8))
+    for side, items in seeded_split(
+        list(images)
+    ).items():  # spelt out too, so that no rule for splitting moves a result
+        for place, item in enumerate(items):
+            (folder / "things" / side / item.classname).mkdir(parents=True, exist_ok=True)
+            images[item].save(folder / "things" / side / item.classname / f"{place:03}.ppm")
     return folder
 
 

@@ -3,9 +3,13 @@
 import json
 import os
 import random
+from collections import defaultdict
+from collections.abc import Sequence
+from operator import itemgetter
 from pathlib import Path
 
 from fed import Datum, UserError
+from fed.data.sides import Listed, side_of
 from fed.data.subsets import by_label
 
 Splits = dict[str, list[Datum]]
@@ -24,6 +28,33 @@ def seeded_split(items: list[Datum]) -> Splits:
         for split, part in zip(splits.values(), (group[:train], group[train:val], group[val:]), strict=True):
             split += part
     return splits
+
+
+def content_split(items: list[Datum], earlier: Sequence[Listed] = ()) -> Splits:
+    """Each image's side follows from its content, unless it has one in the `earlier` list of a run.
+
+    The order follows from those too, so that a file's name does not decide which shots are drawn.
+    """
+    listed = defaultdict(list)
+    for place, image in enumerate(earlier):
+        listed[image.fingerprint].append(place)
+    placed = []
+    for item in items:
+        place, side = len(earlier), side_of(item.checked.fingerprint)
+        if places := listed.get(item.checked.fingerprint):
+            # The first release could put copies on different sides, so each takes its own entry.
+            place = max(places, key=lambda at: _likeness(earlier[at], item))
+            side = earlier[place].side
+        placed.append(((item.label, place, item.checked.fingerprint), side, item))
+    splits: Splits = {name: [] for name in _NAMES}
+    for _, side, item in sorted(placed, key=itemgetter(0)):
+        splits[side].append(item)
+    return splits
+
+
+def _likeness(image: Listed, item: Datum) -> int:
+    """How many of the last characters of their paths agree, since the data's folder may have moved."""
+    return len(os.path.commonprefix([image.path[::-1], item.impath[::-1]]))  # noqa: RUF071
 
 
 def seeded_val(trainval: list[Datum], test: list[Datum]) -> Splits:

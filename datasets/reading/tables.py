@@ -3,9 +3,10 @@
 import csv
 import io
 import logging
+import os
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", "")
 
+_FEW = 5
 _DELIMITERS = ",;\t|"
 _HEADINGS = {  # the accepted headings for each column, in order of preference
     "path": ("path", "filepath", "imagepath", "file", "filename", "image"),
@@ -27,6 +29,10 @@ _HEADINGS = {  # the accepted headings for each column, in order of preference
     "site": ("site", "client"),
     "split": ("split", "set", "subset"),
 }
+
+# Headings in a table of class names.
+_OF_LABELS = ("label", "folder", "foldername", "directory", "id", "classid", "code")
+_OF_WORDS = ("name", "classname", "words", "text", "description", "prompt", "caption")
 
 Rows = dict[int, list[str]]  # cells by line number
 
@@ -64,6 +70,16 @@ def read_image_table(file: Path) -> list[Entry]:
     return [found[path][1] for path in sorted(found, key=lambda path: list(map(composed, path.parts)))]
 
 
+def refuse_misplaced(file: Path, entries: Sequence[Entry]) -> None:
+    """Refuse a table most of whose files are missing, since then their folder is wrong and skipping them is no cure."""
+    missing = [entry.path for entry in entries if not os.path.isfile(entry.path)]  # noqa: PTH113
+    if len(missing) > max(_FEW, len(entries) / 2):
+        raise UserError(
+            f"{len(missing):,} of the {len(entries):,} files in {file} are missing, such as {a_few(missing, 2)}. "
+            f"A relative path starts at the table's folder, {file.parent}; move the table, or correct its paths"
+        )
+
+
 def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
     """The class name for each label, from a YAML or JSON mapping or a table of two columns.
 
@@ -78,6 +94,7 @@ def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
     else:
         text = read_text(file, "the table of class names")
         tables = [_parse(file, text, delimiter) for delimiter in _DELIMITERS]
+        tables = [_with_labels_first(table, known) for table in tables]
         rows = max(tables, key=lambda parsed: len(_naming(parsed.rows, known))).whole()
         first = min(_naming(rows, known), default=0)
         data = {line: row for line, row in rows.items() if line >= first}
@@ -94,6 +111,17 @@ def read_class_names(file: Path, labels: Collection[str]) -> dict[str, str]:
     return table
 
 
+def _with_labels_first(table: _Parsed, known: set[str]) -> _Parsed:
+    """Swap the first two columns if their headings say that the words come first, or only the second has labels."""
+    swapped = {line: [row[1], row[0], *row[2:]] if row[1:] else row for line, row in table.rows.items()}
+    first = min(_naming(swapped, known), default=0)
+    headings = [_heading(cell) for line, row in table.rows.items() if line < first for cell in row[:2] if row[1:]][-2:]
+    if not headings:
+        return table
+    says_so = headings[0] in _OF_WORDS and headings[1] in _OF_LABELS
+    return table._replace(rows=swapped) if says_so or not _naming(table.rows, known) else table
+
+
 def _naming(rows: Rows, known: set[str]) -> list[int]:
     """The numbers of the lines that give a name to a known label."""
     return [line for line, row in rows.items() if len(row) > 1 and spelling_key(row[0]) in known]
@@ -106,8 +134,14 @@ def _under_headings(file: Path) -> tuple[Rows, dict[str, int]]:
     for table in tables:
         for line, row in table.rows.items():
             if {"path", "label"} <= (columns := _columns(row)).keys():
-                data = {later: cells for later, cells in table.whole().items() if later > line and cells != row}
+                # Rows of data lie above the headings too when a table was sorted together with them.
+                data = {
+                    other: cells
+                    for other, cells in table.whole().items()
+                    if cells != row and (other > line or _is_data(file, cells, columns["path"]))
+                }
                 _require_width(file, data, len(row))
+                columns |= {} if "split" in columns else _split_column(file, row, data, columns)
                 if others := [cell for at, cell in enumerate(row) if cell and at not in columns.values()]:
                     log.warning(f"Not read: the columns {a_few(others)} of {file}. We read {', '.join(_HEADINGS)}.")
                 return data, columns
@@ -119,8 +153,38 @@ def _under_headings(file: Path) -> tuple[Rows, dict[str, int]]:
     raise UserError(f"{file} has no line of headings; give it the columns path and label, and site and split if wanted")
 
 
+def _is_data(file: Path, cells: list[str], path_at: int) -> bool:
+    """Whether a row names an image, unlike a title."""
+    path = "".join(cells[path_at : path_at + 1])
+    is_labelled_image = len(cells) > 1 and Path(path).suffix.lower() in image_suffixes()
+    return is_labelled_image or os.path.isfile(_located(file.parent, path))  # noqa: PTH113
+
+
+def _split_column(file: Path, headings: list[str], rows: Rows, taken: dict[str, int]) -> dict[str, int]:
+    """The column that gives the split under another heading, if any. One that may do so in other terms is refused."""
+    found = []
+    for at, heading in enumerate(headings):
+        cells = {row[at] for row in rows.values() if row[at:] and row[at]}
+        if at in taken.values() or not cells:
+            continue
+        if 2 * sum(map(bool, map(split_named, cells))) > len(cells):
+            found.append(at)
+        elif re.fullmatch(r"(is|in|for)?(train|test|val|valid|holdout)(ing|ation)?(set)?|partition", _heading(heading)):
+            raise UserError(
+                f"the column {heading!r} of {file} seems to give a split; "
+                "write train, val or test under the heading split, or remove that column"
+            )
+    if found[1:]:
+        raise UserError(f"{file} has splits under {a_few(headings[at] for at in found)}; head the one to use as split")
+    return {"split": found[0]} if found else {}
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.casefold())
+
+
 def _columns(row: list[str]) -> dict[str, int]:
-    headings = [re.sub(r"[\W_]", "", cell.casefold()) for cell in row]
+    headings = list(map(_heading, row))
     columns = {}
     for name, accepted in _HEADINGS.items():
         if present := [heading for heading in accepted if heading in headings]:
@@ -157,4 +221,4 @@ def _located(folder: Path, written: str) -> Path:
     slashed = written.replace("\\", "/")
     spellings = written, slashed, composed(slashed), unicodedata.normalize("NFD", slashed)
     paths = [folder / spelling for spelling in spellings]
-    return next(filter(Path.is_file, paths), paths[0])
+    return next(filter(os.path.isfile, paths), paths[0])  # unlike Path's own, it takes a name that is too long

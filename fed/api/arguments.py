@@ -56,6 +56,7 @@ def dataset_name(given: Any) -> Iterator[str]:
 
     title = given.title or ("dataset" if type(given) is DatasetBase else type(given).__name__)
     members = {"__init__": become_a_copy, "title": title, "preset": given.preset}
+    members["is_own_data"] = given.is_own_data or type(given) is DatasetBase
     kind = DATASET_REGISTRY.register(type("GivenDataset", (type(given),), members), force=True)
     try:
         yield kind.__name__

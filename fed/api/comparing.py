@@ -1,6 +1,6 @@
 """`fedprompt benchmark` and `fedprompt report` as Python calls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,11 @@ class Report(list[dict[str, Any]]):
         return [f"Failed: {failure}" for failure in self.failures]
 
 
-def compare(*runs: Run | Place | Sequence[Run | Place]) -> Report:
+def compare(*runs: Run | Place | Iterable[Run | Place]) -> Report:
     """Means and deviations over seeds, from runs, folders with runs below them, or a benchmark's JSON file."""
-    listed: list[Any] = [one for given in runs for one in (given if isinstance(given, list | tuple) else [given])]
+    listed: list[Any] = []
+    for given in runs:
+        listed += given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not listed:
         raise UserError("compare was given nothing; give it runs, or folders of them")
     return Report(
@@ -73,7 +75,7 @@ def benchmark(
         no_choice: keep the preset's values where the grid would choose on validation.
         output_dir: grids with the same one share their runs.
     """
-    listed = plain(datasets if isinstance(datasets, list | tuple) else [datasets])
+    listed = plain(datasets if isinstance(datasets, list | tuple) else [datasets] if datasets else [])
     amended = read_grid(plain(grid), values_of(settings)).amended(listed, plain(seeds), plain(preset), no_choice)
     outcome = run_benchmark(Plan(amended, Path(output_dir).expanduser().resolve()), ThisProcess())
     if not outcome.tables:

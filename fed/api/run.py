@@ -47,7 +47,10 @@ class Run:
         return f"{table.table(self.results).strip()}\nRun folder: {self.folder}"
 
     def _repr_html_(self) -> str:
-        parts = [table.rows(corner, methods, "html") for corner, methods in table.parts(self.results)]
+        parts = [
+            table.rows(corner, methods, "html", table.counts(self.results))
+            for corner, methods in table.parts(self.results)
+        ]
         above, below = table.title(self.results), [*self.results["notes"], f"Run folder: {self.folder}"]
         return "".join([_paragraph(above.splitlines()), *parts, _paragraph(below)])
 

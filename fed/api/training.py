@@ -49,15 +49,19 @@ def train(
         model_dir: an earlier run, whose training this one takes.
         quiet: print only warnings.
     """
-    chosen = {"TRAINER.NAME": name_in(TRAINER_REGISTRY, trainer), "SEED": seed, "OUTPUT_DIR": output_dir}
+    chosen = {
+        "TRAINER.NAME": name_in(TRAINER_REGISTRY, trainer),
+        "SEED": -1 if seed is None else seed,
+        "OUTPUT_DIR": output_dir or _OUTPUT_DIR,
+    }
     if adapters is not None:
         listed = adapters if isinstance(adapters, list | tuple) else [adapters]
         chosen["TTA.METHODS"] = [name_in(ADAPTER_REGISTRY, adapter) for adapter in listed]
     chosen |= {"FED.SERVER": name_in(SERVER_REGISTRY, server)} if server else {}
     chosen |= {"MODEL.BACKBONE.NAME": backbone} if backbone else {}
-    source = Source(plain(model_dir.folder if isinstance(model_dir, Run) else model_dir))
+    source = Source(plain(model_dir.folder if isinstance(model_dir, Run) else model_dir or ""))
     with dataset_name(dataset) as name:
         values = plain(chosen | {"DATASET.NAME": name}) | values_of(settings)
-        runner = simulated_run(values, plain(preset), source, Log(logging.WARNING if quiet else logging.INFO))
+        runner = simulated_run(values, plain(preset or ""), source, Log(logging.WARNING if quiet else logging.INFO))
         runner.execute()
     return Run(runner.folder)

@@ -5,26 +5,14 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
 from typing import NoReturn
 
-from fed.cli import bench, benchmark, data, export, inspect, keys, listing, predict, report, server, site, train
-from fed.settings.extensions import import_extension
 from fed.utils.errors import UserError, ending_cleanly, unknown
 
-COMMANDS = {
-    "train": train,
-    "predict": predict,
-    "inspect": inspect,
-    "benchmark": benchmark,
-    "report": report,
-    "export": export,
-    "list": listing,
-    "data": data,
-    "bench": bench,
-    "keys": keys,
-    "server": server,
-    "site": site,
-}
+# Each has a module in this package. They are imported inside `main`, where Ctrl-C ends with one line.
+COMMANDS = "train predict inspect benchmark report export list data cache bench keys server site".split()  # noqa: SIM905
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,18 +30,25 @@ def main(argv: Sequence[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     with ending_cleanly():
         if not arguments or arguments[0] in ("-h", "--help"):
-            summaries = "\n".join(f"  {name:11}{command.__doc__}" for name, command in COMMANDS.items())
+            summaries = "\n".join(f"  {name:11}{_module_of(name).__doc__}" for name in COMMANDS)
             print(f"usage: fedprompt COMMAND [--help]\n\n{summaries}")
             return
         name, *rest = arguments
         if name not in COMMANDS:
             raise unknown("command", name, COMMANDS)
-        parser = _Parser(f"fedprompt {name}", description=COMMANDS[name].__doc__, allow_abbrev=False)
+        command = _module_of(name)
+        parser = _Parser(f"fedprompt {name}", description=command.__doc__, allow_abbrev=False)
         parser.add_argument(
             "--import", dest="modules", action="append", metavar="FILE", help="your own file or module, to import first"
         )
-        COMMANDS[name].add_arguments(parser)
+        command.add_arguments(parser)
         args = parser.parse_intermixed_args(rest)
+        from fed.settings.extensions import import_extension
+
         for module in args.modules or ():
             import_extension(module)
-        COMMANDS[name].run(args)
+        command.run(args)
+
+
+def _module_of(command: str) -> ModuleType:
+    return import_module(f"fed.cli.{'listing' if command == 'list' else command}")

@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
 
     checked_run = simulated_run(chosen, args.preset, Source(args.model_dir, args.eval_only, args.load_epoch))
     if args.no_train and not args.eval_only:
+        checked_run.rehearse()
         print("The settings, data and weights are in order. Nothing was trained.")
     else:
         checked_run.execute()

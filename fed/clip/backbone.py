@@ -6,14 +6,19 @@ from typing import Any
 
 import torch
 from open_clip.transform import PreprocessCfg, image_transform_v2
+from PIL import Image
 from torch import Tensor
 
 from fed.clip.image import ImageEncoder
 from fed.clip.memory import MemoryBudget
 from fed.clip.precision import PRECISIONS
 from fed.clip.text import Prompt, TextEncoder
-from fed.clip.weights import load_model
+from fed.clip.weights import load_as_first_released, load_model
+from fed.utils.errors import UserError
 from fed.utils.hashing import digest
+
+_TRIAL_TEMPLATE, _TRIAL_NAMES = "a photo of a {}.", ("dog", "maple tree")
+_TOLERANCES = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.2}  # distances between unit features; a GPU's TF32 rounds too
 
 
 class Backbone:
@@ -78,11 +83,36 @@ class Backbone:
             for fact, value in vars(module).items()
             if fact in ("num_heads", "eps", "pool_type", "final_ln_after_pool", "approximate")
         )
-        activations = sorted({type(module).__name__ for module in self.model.modules()} & {"GELU", "QuickGELU"})
-        return digest(weights.hexdigest(), structure, activations, self.preprocessing)
+        return digest(weights.hexdigest(), structure, self.activation, self.preprocessing)
+
+    @property
+    def activation(self) -> list[str]:
+        """Which of GELU and QuickGELU the model uses."""
+        return sorted({type(module).__name__ for module in self.model.modules()} & {"GELU", "QuickGELU"})
+
+    @torch.no_grad()
+    def check_against_open_clip(self) -> None:
+        """Refuse a backbone on which our encoders do not give open_clip's own features."""
+        texts = self.text.tokenizer([_TRIAL_TEMPLATE.format(name) for name in _TRIAL_NAMES]).to(self.device)
+        pixels = self.preprocess(Image.radial_gradient("L").convert("RGB"))[None].to(self.device)
+        pairs = {
+            "text": (self.text.frozen(_TRIAL_TEMPLATE, _TRIAL_NAMES), self.model.encode_text(texts, normalize=True)),
+            "image": (self.image.encode(pixels), self.model.encode_image(pixels, normalize=True)),
+        }
+        for tower, (ours, theirs) in pairs.items():
+            if not (ours - theirs).norm(dim=-1).max() < _TOLERANCES[self.precision]:
+                raise UserError(
+                    f"fedprompt's {tower} features differ from open_clip's own for this backbone, so its scores would "
+                    f"be wrong; use {'another backbone' if self.precision == 'fp32' else 'MODEL.PRECISION fp32'}"
+                )
 
 
-def load_backbone(name: str, use_cuda: bool = True, precision: str = "fp32", memory_gb: float = 0) -> Backbone:
+def load_backbone(
+    name: str, use_cuda: bool = True, precision: str = "fp32", memory_gb: float = 0, as_first_released: bool = False
+) -> Backbone:
     """Load the backbone that a value of MODEL.BACKBONE.NAME names, on the GPU if one is wanted and present."""
     device = "cuda" if use_cuda and torch.cuda.is_available() else "cpu"
-    return Backbone(*load_model(name), device, precision=precision, memory_gb=memory_gb)
+    model, tokenizer = load_as_first_released(name) if as_first_released else load_model(name)
+    clip = Backbone(model, tokenizer, device, precision=precision, memory_gb=memory_gb)
+    clip.budget.retrying(clip.check_against_open_clip)
+    return clip

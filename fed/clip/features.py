@@ -2,7 +2,9 @@
 
 import logging
 import math
+import os
 import shutil
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import copy
 from functools import partial
@@ -18,12 +20,13 @@ from tqdm import tqdm
 from fed.clip.backbone import Backbone
 from fed.clip.batch import Batch
 from fed.clip.pixels import Encodable, PixelFeed
-from fed.clip.store import RowStore
+from fed.clip.store import MemoryStore, RowStore
 from fed.utils.progress import progress
 
 log = logging.getLogger(__name__)
 
 SHARD_ROWS = 512
+SHARD_SECONDS = 30  # the longest that encoded images wait to be stored, and so the most that a stop can lose
 _SHARE_OF_FREE_DISK = 0.8
 _SHARE_OF_BUDGET_FOR_PATCHES = 0.5
 
@@ -36,17 +39,19 @@ class ImageFeatures:
 
     Args:
         clip: the backbone.
-        cache: the cache's root folder.
+        cache: the cache's root folder. With None, features and block means are kept in memory, and nothing else is.
         workers: the threads that decode images.
         seed: the run's seed, under which its views are stored.
     """
 
-    def __init__(self, clip: Backbone, cache: Path, workers: int = 1, seed: int = 0) -> None:
+    def __init__(self, clip: Backbone, cache: Path | None, workers: int = 1, seed: int = 0) -> None:
         self._clip, self._cache = clip, cache
-        backbone = clip.identity + ("" if clip.precision == "fp32" else f"-{clip.precision}")
-        self.stores = {part: RowStore(cache / part / backbone) for part in ("features", "blocks", "patches")}
-        # Views are by far the most numerous rows. A folder for each seed spares a run from indexing other seeds'.
-        self.stores["views"] = RowStore(cache / "views" / backbone / f"seed{seed}")
+        self.stores: dict[str, RowStore | MemoryStore] = {"features": MemoryStore(), "blocks": MemoryStore()}
+        if cache:
+            backbone = clip.identity + ("" if clip.precision == "fp32" else f"-{clip.precision}")
+            self.stores = {part: RowStore(cache / part / backbone) for part in ("features", "blocks", "patches")}
+            # Views are by far the most numerous rows. A folder for each seed spares a run from indexing other seeds'.
+            self.stores["views"] = RowStore(cache / "views" / backbone / f"seed{seed}")
         self._feed = self.trainers_feed = PixelFeed(clip, workers)
         self.computed = 0
         self._bytes_of_patches = math.inf
@@ -60,7 +65,8 @@ class ImageFeatures:
     def __call__(self, images: Sequence[Encodable], part: str = "features") -> Tensor:
         """One part of these images, [N, ...], on the backbone's device. What the cache lacks is encoded."""
         if part not in self.stores:
-            return normalised_part(part, torch.cat([encoded[part] for encoded in self._encode(images, [part])]))
+            kind = "features" if part == "views" else part
+            return normalised_part(part, torch.cat([encoded[kind] for encoded in self._encode(images, [part])]))
         return normalised_part(part, self._stored(images, part))
 
     def _stored(self, images: Sequence[Encodable], part: str) -> Tensor:
@@ -111,30 +117,32 @@ class ImageFeatures:
 
         The limits are the free space and `allowed_gb`, unless that is negative.
         """
-        if not images:
+        if not (images and self._cache):
             return
         self._bytes_of_patches = len({image.key for image in images}) * self._clip.image.patch_bytes
         missing = len(self.stores["patches"].missing(image.key for image in images))
         if not missing:
             return
-        self._cache.mkdir(parents=True, exist_ok=True)
-        needed, free = missing * self._clip.image.patch_bytes / 1e9, shutil.disk_usage(self._cache).free / 1e9
+        nearest = next(place for place in (self._cache, *self._cache.absolute().parents) if place.exists())
+        needed, free = missing * self._clip.image.patch_bytes / 1e9, shutil.disk_usage(nearest).free / 1e9
         cost = f"The patch tokens of {missing:,} images take {needed:.3g} GB in {self._cache}, of {free:.3g} GB free"
-        if needed > _SHARE_OF_FREE_DISK * free:
+        if not os.access(nearest, os.W_OK):
+            obstacle, cure = "The cache is read-only", "point FEDPROMPT_CACHE at another folder"
+        elif needed > _SHARE_OF_FREE_DISK * free:
             obstacle, cure = "That is too much", "point FEDPROMPT_CACHE at a larger disk"
         elif 0 <= allowed_gb < needed:
             obstacle, cure = f"DATALOADER.PATCH_CACHE_GB allows {allowed_gb:g}", "raise it"
         else:
             log.info(f"{cost}.")
             return
-        self.keep_no_patches()
+        del self.stores["patches"]
         log.warning(
             f"{cost}. {obstacle}, so they are encoded at every step, which is far slower; to keep them, {cure}."
         )
 
-    def keep_no_patches(self) -> None:
-        """Stop caching patch tokens. They are then encoded whenever they are read."""
-        del self.stores["patches"]
+    def forget(self) -> None:
+        """Drop what is kept in memory."""
+        self.stores = {part: MemoryStore() if isinstance(of, MemoryStore) else of for part, of in self.stores.items()}
 
     def prepare(self, images: Sequence[Encodable], parts: Collection[str] = ("features",)) -> None:
         """Bring these parts of these images into the cache, with one pass of the tower for each image."""
@@ -145,24 +153,29 @@ class ImageFeatures:
         keys = [key for key in by_key if key in missing]
         if not keys:
             return
+        at_once = self._clip.image.images_at_once()
+        size = max(1, SHARD_ROWS // at_once) * at_once  # whole passes, so that a resumed run has the same batches
         with progress("Encoding images", "image", total=len(keys), delay=1) as bar:
-            for first in range(0, len(keys), SHARD_ROWS):
-                planned = keys[first : first + SHARD_ROWS]
-                # Another run that shares the cache may have encoded some of them by now.
-                missing = {key for store in stores for key in store.missing(planned)}
-                shard = [key for key in planned if key in missing]
-                passes = self._clip.budget.retrying(partial(self._passes, [by_key[key] for key in shard], parts, bar))
-                for part in passes[0] if passes else ():
-                    rows = torch.cat([encoded[part] for encoded in passes]).cpu()
-                    self.stores["views" if "views" in parts else part].put(shard, rows)
+            for first in range(0, len(keys), size):
+                planned = [by_key[key] for key in keys[first : first + size]]
+                self._clip.budget.retrying(partial(self._store, planned, parts, bar))
                 bar.update(first + len(planned) - bar.n)
 
-    def _passes(self, images: Sequence[Encodable], parts: Collection[str], bar: "tqdm[Any]") -> list[dict[str, Tensor]]:
-        passes = []
+    def _store(self, planned: Sequence[Encodable], parts: Collection[str], bar: "tqdm[Any]") -> None:
+        # Another run that shares the cache may have encoded some of them by now.
+        missing = {key for part in parts for key in self.stores[part].missing(image.key for image in planned)}
+        images = [image for image in planned if image.key in missing]
+        waiting, stored, done, since = list[dict[str, Tensor]](), 0, 0, time.monotonic()
         for encoded in self._encode(images, parts):
-            passes.append(encoded)
+            waiting.append(encoded)
+            done += len(encoded["features"])
             bar.update(len(encoded["features"]))
-        return passes
+            if done == len(images) or time.monotonic() - since >= SHARD_SECONDS:
+                keys = [image.key for image in images[stored:done]]
+                for part in encoded:
+                    rows = torch.cat([one[part] for one in waiting]).cpu()
+                    self.stores["views" if "views" in parts else part].put(keys, rows)
+                waiting, stored, since = [], done, time.monotonic()
 
     def _encode(self, images: Sequence[Encodable], parts: Collection[str]) -> Iterator[dict[str, Tensor]]:
         for pixels in self._feed.batches(images, self._clip.image.images_at_once()):

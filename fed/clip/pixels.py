@@ -56,9 +56,9 @@ class PixelFeed:
                 return threads.submit(picture.render)
 
             def begin(first: int) -> list[Future[Tensor | Crops]]:
+                # Each image's preprocessing is queued right after its decoding, so that few whole images are held.
                 runs = groupby(images[first : first + size], _picture)
-                sources = [(decoded(picture), list(run)) for picture, run in runs]
-                return [threads.submit(self._on_host, *source) for source in sources]
+                return [threads.submit(self._on_host, decoded(picture), list(run)) for picture, run in runs]
 
             coming = begin(0)
             for first in range(0, len(images), size):

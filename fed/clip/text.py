@@ -22,7 +22,7 @@ from fed.clip.precision import run_tower
 from fed.clip.shared_prefix import Packing, Sentence, encode_packed, pack, shares_prefix
 from fed.utils.errors import UserError
 
-_PLACEHOLDER = "X "
+_PLACEHOLDERS = "X ", "the ", "of ", "photo "  # the first that is a single token stands in for each context token
 _CLASS_LISTS_KEPT = 1024  # each client may have a list of its own
 _CPU_TOKENS, _GPU_TOKENS = 2_700, 32_000  # in one call: few enough for a CPU's caches, and enough to fill a GPU
 _BYTES_KEPT = 64  # for the backward pass, by each block, for each token and unit of width
@@ -88,6 +88,8 @@ class TextEncoder:
         self.tokenizer = tokenizer
         self.shares_prefix = shares_prefix(self.tower)
         self._start = self._position_after("")  # 1 where the tokenizer has a start token, else 0
+        single = (word for word in _PLACEHOLDERS if self._position_after(3 * word) == self._start + 3)
+        self._placeholder = next(single, _PLACEHOLDERS[0])
         kept = lru_cache(maxsize=_CLASS_LISTS_KEPT)
         self.tokens, self._packing = kept(self._tokenize), kept(self._pack)
         self._padded, self._frozen = kept(self._pad), kept(self._encode_template)
@@ -226,11 +228,11 @@ class TextEncoder:
         """Token ids, [C, context length], with `length` placeholder tokens before each text."""
         for text in texts:
             self._require_room(
-                _PLACEHOLDER * length + text,
+                self._placeholder * length + text,
                 f"the class text {text!r} after {length} context tokens",
                 "shorten the class name or the context",
             )
-        return self.tokenizer([_PLACEHOLDER * length + text for text in texts])
+        return self.tokenizer([self._placeholder * length + text for text in texts])
 
     def _pad(self, layout: _Layout) -> tuple[Tensor, Tensor]:
         return self.tokens(layout.texts, layout.length).to(self._device), self._order(layout).to(self._device)
@@ -257,7 +259,7 @@ class TextEncoder:
 
     def _position_after(self, words: str) -> int:
         """The position of the token that would follow these words."""
-        one, other = self.tokenizer([f"{words} a", f"{words} b"], self.tokenizer.context_length + 1)
+        one, other = self.tokenizer([words.strip(), f"{words.strip()} a".strip()], self.tokenizer.context_length + 1)
         return int((one != other).nonzero()[0])
 
 

@@ -1,13 +1,14 @@
-"""From MODEL.BACKBONE.NAME to an open_clip model with its trained weights."""
+"""From MODEL.BACKBONE.NAME to an open_clip model with its trained weights, activation, preprocessing and tokenizer."""
 
 import hashlib
+import json
 import logging
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,38 +35,68 @@ OPENAI_FILES = {
 }
 _OPENAI_SIZE_KEYS = ("input_resolution", "context_length", "vocab_size")
 _OPENAI_IN_NAME = re.compile(r"[._:-]openai($|[./])|^hf-hub:openai/", re.IGNORECASE)
+_PREPROCESSING_KEYS = "mean", "std", "interpolation", "resize_mode"
 _CONFIG_FILE = "open_clip_config.json"
 _HOW_TO_SUPPLY = "set MODEL.BACKBONE.NAME to a local open_clip folder or a weights file such as OpenAI's ViT-B-16.pt"
 
 
 @dataclass(frozen=True)
 class _Source:
-    model_name: str  # as open_clip takes it: an architecture, hf-hub:… or local-dir:…
+    """The one description of a backbone, however it was named."""
+
+    model_name: str  # as open_clip takes it: an architecture, hf-hub:… or local-dir:…. It also gives the tokenizer
     tag: str | None = None
     weights: Tensors | None = None
     quick_gelu: bool = False
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # where `model_name` and `tag` do not give it
 
 
 def load_model(name: str) -> tuple[Any, Any]:
     """The open_clip model and its tokenizer. Raises a UserError if the weights cannot be loaded."""
+    return _load(name, _locate)
+
+
+def load_as_first_released(name: str) -> tuple[Any, Any]:
+    """`load_model` by the first release's rules, under which a stored model may have been trained.
+
+    It gave a named architecture OpenAI's preprocessing, and let a name with "openai" in it choose the activation.
+    """
+
+    def locate(name: str) -> _Source:
+        source = _locate(name, knows_preprocessing=False)
+        path = Path(name.removeprefix("local-dir:") if source.model_name.startswith("local-dir:") else _file_in(name))
+        folder = path if path.is_dir() or not (path.parent / _CONFIG_FILE).is_file() else path.parent
+        return replace(source, quick_gelu=source.quick_gelu or _is_named_openai(folder.expanduser()))
+
+    return _load(name, locate)
+
+
+def _load(name: str, locate: Callable[[str], _Source]) -> tuple[Any, Any]:
     try:
         with quiet_libraries():
-            source = _locate(name)
+            source = locate(name)
+            tokenizer = open_clip.get_tokenizer(source.model_name)  # first, since it may lack a package
             model = open_clip.create_model(
                 source.model_name,
                 source.tag,
                 load_weights=source.weights is None,
                 require_pretrained=source.weights is None,
                 force_quick_gelu=source.quick_gelu,
+                force_preprocess_cfg=source.preprocessing,
                 pretrained_text=False,
             )
             if source.weights is not None:
                 model.load_state_dict(source.weights)
-            return model, open_clip.get_tokenizer(source.model_name)
+            return model, tokenizer
     except UserError:
         raise
     except Exception as error:  # the hub, torch and safetensors share no narrower base class
         cause = " ".join(str(error).split())[:240]
+        if isinstance(error, ImportError):
+            raise UserError(
+                f"the backbone {name!r} needs another package ({cause}); for SigLIP, CLIPA and others with a Hugging "
+                "Face tokenizer, install it with: pip install 'fedprompt[transformers]'"
+            ) from error
         raise UserError(f"cannot load the weights of backbone {name!r} ({cause}); {_HOW_TO_SUPPLY}") from error
 
 
@@ -82,7 +113,7 @@ def openai_model(name: str) -> str:
     return _openai_architecture(re.sub(r"(-quickgelu)?[:/]openai$", "", name)) or ""
 
 
-def _locate(name: str) -> _Source:
+def _locate(name: str, knows_preprocessing: bool = True) -> _Source:
     path = Path(name.removeprefix("local-dir:")).expanduser()
     if name.startswith("hf-hub:"):
         return _Source(name, quick_gelu=bool(_OPENAI_IN_NAME.search(name)))
@@ -92,9 +123,9 @@ def _locate(name: str) -> _Source:
             return _from_file(downloaded_by_coop)
         return _Source(architecture, "openai", quick_gelu=True)
     if path.is_dir():
-        return _Source(f"local-dir:{path}", quick_gelu=_is_named_openai(path))
+        return _Source(f"local-dir:{path}", quick_gelu=_is_openais_old_folder(path))
     if path.is_file():
-        return _from_file(path)
+        return _from_file(path, None, knows_preprocessing)
 
     architecture, *rest = re.split("[:/]", name, maxsplit=1)
     if architecture not in open_clip.list_models():
@@ -105,7 +136,7 @@ def _locate(name: str) -> _Source:
         raise unknown("backbone", name, known, f"use ViT-B/16, ARCHITECTURE:TAG or hf-hub:…, or {_HOW_TO_SUPPLY}")
     tag = "".join(rest)
     if Path(tag).expanduser().is_file():
-        return _from_file(Path(tag).expanduser(), architecture)
+        return _from_file(Path(tag).expanduser(), architecture, knows_preprocessing)
     if not (record := open_clip.get_pretrained_cfg(architecture, tag)):
         tags = open_clip.list_pretrained_tags_by_model(architecture)
         raise UserError(f"backbone {name!r} names no weights; write {architecture}:X, where X is a file or in {tags}")
@@ -117,28 +148,82 @@ def _openai_architecture(name: str) -> str | None:
     return spelled if spelled in OPENAI_FILES.values() else None
 
 
-def _from_file(path: Path, architecture: str | None = None) -> _Source:
+def _file_in(name: str) -> str:
+    """The path in a name that is a file, or an architecture and a file."""
+    return name if Path(name).expanduser().exists() else re.split("[:/]", name, maxsplit=1)[-1]
+
+
+def _from_file(path: Path, architecture: str | None = None, knows_preprocessing: bool = True) -> _Source:
     if published := OPENAI_FILES.get(_sha256(path)):
         weights = torch.jit.load(path, map_location="cpu").state_dict()
     else:
         weights = _read_plain_tensors(path)
     marked = [weights.pop(key) for key in _OPENAI_SIZE_KEYS if key in weights]
-    is_in_repository = (path.parent / _CONFIG_FILE).is_file()
-    is_openai = bool(published or marked) or _is_named_openai(path.parent if is_in_repository else path)
-    if architecture := published or architecture:
-        return _Source(architecture, weights=weights, quick_gelu=is_openai)
-    if is_in_repository:
+    if published:
+        return _Source(published, weights=weights, quick_gelu=True)
+    config = _config_in(path.parent)
+    is_openai = bool(marked) or (_is_openais_old_folder(path.parent, weights) if config else _is_named_openai(path))
+    if "model_cfg" in config and not architecture:
         return _Source(f"local-dir:{path.parent}", weights=weights, quick_gelu=is_openai)
 
-    architecture = _architecture_of(weights, path)
-    if not is_openai:
-        is_openai = _could_be_openai(weights)
-        log.warning(
-            f"{path} does not say which activation it was trained with, so "
-            f"{'QuickGELU' if is_openai else 'GELU'} is assumed; to choose, name it as "
-            f"{architecture}:{path} or {architecture}-quickgelu:{path}"
+    if not architecture:
+        architecture = _architecture_of(weights, path)
+        if not is_openai:
+            is_openai = _could_be_openai(weights)
+            log.warning(
+                f"{path} does not say which activation it was trained with, so "
+                f"{'QuickGELU' if is_openai else 'GELU'} is assumed; to choose, name it as "
+                f"{architecture}:{path} or {architecture}-quickgelu:{path}"
+            )
+    if not knows_preprocessing:
+        return _Source(architecture, weights=weights, quick_gelu=is_openai)
+    if config and _describes(config, architecture):
+        is_quick = is_openai or config.get("model_cfg", {}).get("quick_gelu", False)
+        return _Source(architecture, None, weights, is_quick, config.get("preprocess_cfg", {}))
+    is_openais_own = architecture.removesuffix("-quickgelu") in OPENAI_FILES.values() and _could_be_openai(weights)
+    preprocessing = {} if is_openai or (is_openais_own and "quickgelu" in architecture) else _usual(architecture, path)
+    return _Source(architecture, None, weights, is_openai, preprocessing)
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    file = folder / _CONFIG_FILE
+    return json.loads(file.read_bytes()) if file.is_file() else {}
+
+
+def _describes(config: dict[str, Any], architecture: str) -> bool:
+    """False for the config of another model that lies in the same folder."""
+    given, own = config.get("model_cfg"), open_clip.get_model_config(architecture)
+    sizes = "image_size", "patch_size", "layers"
+    return not given or (
+        given["embed_dim"] == own["embed_dim"]
+        and all(given["vision_cfg"].get(size) == own["vision_cfg"].get(size) for size in sizes)
+    )
+
+
+def _usual(architecture: str, path: Path) -> dict[str, Any]:
+    """The preprocessing that all published weights of this architecture have. If they differ, it cannot be told."""
+    plain = architecture.removesuffix("-quickgelu")
+    records = [open_clip.get_pretrained_cfg(*pair) for pair in open_clip.list_pretrained() if pair[0] == plain]
+    found = [{key: record[key] for key in _PREPROCESSING_KEYS} for record in records]
+    if not found or any(one != found[0] for one in found):
+        raise UserError(
+            f"{path} does not say how its images are preprocessed, and {architecture} has no one usual way; put the "
+            f'{_CONFIG_FILE} that came with it beside it, or write one that holds {{"preprocess_cfg": {{}}}} with '
+            "its mean, std, interpolation and resize_mode. Those that you leave out are OpenAI's"
         )
-    return _Source(architecture, weights=weights, quick_gelu=is_openai)
+    return found[0]
+
+
+def _is_openais_old_folder(folder: Path, weights: Tensors | None = None) -> bool:
+    """Early copies of OpenAI's weights have a config that names no activation. Any other config wins over the name."""
+    config = _config_in(folder)
+    mean = config.get("preprocess_cfg", {}).get("mean", open_clip.OPENAI_DATASET_MEAN)
+    if "quick_gelu" in config.get("model_cfg", {}) or tuple(mean) != tuple(open_clip.OPENAI_DATASET_MEAN):
+        return False
+    if not _is_named_openai(folder):
+        return False
+    files = sorted(folder.glob("open_clip_*.safetensors")) or sorted(folder.glob("open_clip_*.bin"))
+    return _could_be_openai(weights or (_read_plain_tensors(files[0]) if files else {}))
 
 
 def _is_named_openai(path: Path) -> bool:
@@ -173,6 +258,8 @@ def _architecture_of(weights: Tensors, path: Path) -> str:
 
 def _could_be_openai(weights: Tensors) -> bool:
     """OpenAI published half-precision matrices and a logit scale of 100."""
+    if "text_projection" not in weights:
+        return False
     projection = weights["text_projection"].float()
     scale = weights["logit_scale"].float().exp().item()
     return torch.equal(projection, projection.half().float()) and math.isclose(scale, 100, rel_tol=0.01)

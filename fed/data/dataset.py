@@ -23,7 +23,7 @@ class Datum:
         domain: the number of the site or domain that it comes from.
         classname: the name of its class, as CLIP should read it.
         pixels: the image itself, uint8 [H, W, 3].
-        checked_hash: the file's content hash, if the file has been read and checked already.
+        checked: for the engine: the file's `Picture`, if it has been read and checked already.
     """
 
     impath: str = ""
@@ -31,7 +31,7 @@ class Datum:
     domain: int = 0
     classname: str = ""
     pixels: np.ndarray | None = field(default=None, compare=False, repr=False, kw_only=True)
-    checked_hash: str = field(default="", compare=False, repr=False, kw_only=True)
+    checked: Any = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 class DatasetBase(HasOptions):
@@ -52,6 +52,9 @@ class DatasetBase(HasOptions):
     config_section = "DATASET"
     site_of_domain: Sequence[str] = ()  # the site's name for each value of `Datum.domain`
     replaces_dassl = False  # True to use this loader even where Dassl has a dataset of the same name
+    is_own_data = False  # True to check it before training, and to score no copy of a training image
+    has_guessed_sites = False  # True if the loader took a level of folders for sites without being told
+    as_read: dict[str, list[Datum]] | None = None  # the engine sets it, before it draws the shots
     is_test_only = False  # True if train_x only repeats the test images; NUM_SHOTS and SUBSAMPLE_CLASSES then skip it
     draws_val_shots = True  # whether the few-shot draw also reduces val
 
@@ -85,6 +88,12 @@ class StoredDataset(DatasetBase):
     def download_to(cls, root: Path) -> str:
         """Download what the data root lacks. Returns instructions if the user must fetch it by hand, else ""."""
         raise NotImplementedError
+
+
+def sides_of(dataset: Any) -> dict[str, list[Datum]]:
+    """A dataset's images by side, before any shots or classes were drawn from them."""
+    now = {"train": dataset.train_x, "val": dataset.val, "test": dataset.test}
+    return getattr(dataset, "as_read", None) or {side: list(items or ()) for side, items in now.items()}
 
 
 def data_root(cfg: CfgNode) -> Path:

@@ -1,12 +1,17 @@
 """Decodes an image file's bytes to the colours that an image viewer would show."""
 
+import math
 import struct
-from contextlib import suppress
+import threading
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
 from io import BytesIO
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from fed.data import depth
+from fed.utils.hashing import content_hash
 from fed.utils.limits import MOST_ELONGATION, MOST_PIXELS
 
 with suppress(ImportError):  # the heic extra
@@ -21,22 +26,59 @@ if Image.MAX_IMAGE_PIXELS == 2**30 // 4 // 3:
 # Pillow's plug-ins raise errors with no common base class on a damaged file.
 FAILURES = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error, Image.DecompressionBombError)
 
+_JPEGS, _LOSSY = ("JPEG", "MPO"), ("WEBP", "AVIF", "HEIF", "JPEG2000")
+_METADATA_MARKERS = {bytes([0xFF, marker]) for marker in (*range(0xE0, 0xF0), 0xFE)}  # APPn and COM
+_LARGEST_KEPT, _SHRUNK_TO = 2**24, 2**22  # pixels. A phone's usual 12 million are kept, and no backbone needs more
+_BLANK_GRID, _BLANK_LEVELS = 32, 6  # a blank image spans at most this many grey levels, once shrunk to about this side
+_one_large_image = threading.Lock()
 _SIGNATURES = {"JPEG": b"\xff\xd8\xff", "PNG": b"\x89PNG\r\n\x1a\n"}
 
 
-def check(content: bytes) -> None:
-    """Raise one of `FAILURES` if `decode` would fail on these bytes. Faster than decoding."""
+@dataclass(frozen=True)
+class Look:
+    """What a check of an image has shown.
+
+    Args:
+        variant: set if its pixels are not those that the first release cached features for.
+        fingerprint: equal for copies that differ only in their metadata or their lossless format.
+        is_blank: whether it is nearly all one colour.
+    """
+
+    variant: str = ""
+    fingerprint: str = ""
+    is_blank: bool = False
+
+
+def check(content: bytes, closely: bool = False) -> Look:
+    """Raise one of `FAILURES` if `decode` would fail on these bytes. Only a close look finds the last two facts."""
     image = _opened(content)
-    if image.format in ("JPEG", "MPO"):
+    kind, variant = image.format, "shrunk" if _shrinking(image) > 1 else ""
+    if kind in _JPEGS:
         image.draft(None, (1, 1))  # decoding at the smallest scale is far faster, and still finds damage
-    image.load()
-    if image.mode != "RGB" or image.has_transparency_data:  # otherwise no later step of `decode` can fail
-        _as_shown(image)
+    with _taking_turns(image):
+        _load(image)
+        if depth.is_deep_grey(image) and _is_rescaled(image):
+            variant += "rescaled"
+        if not closely and image.mode == "RGB" and not image.has_transparency_data:
+            return Look(variant)  # no later step of `decode` can fail
+        shown = _as_shown(image)
+    if not closely:
+        return Look(variant)
+    # A lossy file's pixels differ a little between decoders, so there the compressed data is hashed.
+    data = _after_jpeg_header(content) if kind in _JPEGS else content if kind in _LOSSY else _with_size(shown)
+    extrema = np.array(shown.reduce(max(1, max(shown.size) // _BLANK_GRID)).getextrema())
+    return Look(variant, content_hash(data), bool(np.ptp(extrema, axis=1).max() <= _BLANK_LEVELS))
 
 
 def decode(content: bytes) -> Image.Image:
-    """The image turned upright, in 8-bit RGB, with any transparent parts on white."""
-    return _as_shown(_opened(content))
+    """The image turned upright, in 8-bit RGB, with any transparent parts on white. A very large one is shrunk."""
+    image = _opened(content)
+    factor = _shrinking(image)
+    if factor > 1 and image.format in _JPEGS:
+        image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+    with _taking_turns(image):
+        _load(image)
+        return _as_shown(image)
 
 
 def pixels_of(image: Image.Image | np.ndarray) -> np.ndarray:
@@ -50,17 +92,65 @@ def pixels_of(image: Image.Image | np.ndarray) -> np.ndarray:
     return np.asarray(_as_shown(image.copy()))
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
+def _load(image: Image.Image) -> None:
+    is_deep_colour = depth.is_deep_colour(image)
     image.load()
+    if is_deep_colour:
+        depth.check_colour(image)
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    factor = _shrinking(image)
     with suppress(*FAILURES):  # if the EXIF block is damaged, leave the image unrotated, as viewers do
         image.getexif()
         image.info.pop("exif", None)  # otherwise Pillow rewrites the block, which fails on any odd field
         ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
-        image = _eight_bits(np.asarray(image))
+    if depth.is_deep_grey(image):  # Pillow would clip these to 8 bits, not scale them
+        image = depth.eight_bits(image)
+    if factor > 1:
+        image = _shrunk(image, factor)
     if image.has_transparency_data:  # the colour beneath a transparent pixel is arbitrary, and often black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _shrinking(image: Image.Image) -> int:
+    """The power of two by which to divide the image's sides."""
+    pixels = image.width * image.height
+    return 1 if pixels <= _LARGEST_KEPT else 2 ** math.ceil(math.log(pixels / _SHRUNK_TO, 4))
+
+
+def _shrunk(image: Image.Image, factor: int) -> Image.Image:
+    """Strip by strip, since converting the mode or weighing by transparency would copy the whole image."""
+    mode, rows = "RGBA" if image.has_transparency_data else "RGB", 16 * factor
+    shrunk = Image.new(mode, (math.ceil(image.width / factor), math.ceil(image.height / factor)))
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        shrunk.paste(strip.convert(mode).reduce(factor), (0, top // factor))
+    return shrunk
+
+
+def _taking_turns(image: Image.Image) -> AbstractContextManager[object]:
+    """Only one thread at a time holds a very large image."""
+    return _one_large_image if _shrinking(image) > 1 else nullcontext()
+
+
+def _is_rescaled(image: Image.Image) -> bool:
+    """The first release took 16-bit files, and wider ones past 8 bits, to use all 16."""
+    values = depth.grey_values(image)
+    return depth.bits_used(values) in ((8, 10, 12, 14) if values.itemsize == 2 else (10, 12, 14)) and bool(values.any())
+
+
+def _after_jpeg_header(content: bytes) -> bytes:
+    """The file from its first segment that holds no metadata, which photo managers rewrite."""
+    start = 2
+    while content[start : start + 2] in _METADATA_MARKERS:
+        start += 2 + int.from_bytes(content[start + 2 : start + 4])
+    return content[start:]
+
+
+def _with_size(image: Image.Image) -> bytes:
+    return str(image.size).encode() + image.tobytes()
 
 
 def _opened(content: bytes) -> Image.Image:
@@ -86,12 +176,3 @@ def _check_size(image: Image.Image) -> None:
         raise ValueError(f"its {image.width} × {image.height} are past the limit of {MOST_PIXELS:,} pixels")
     if max(image.size) > MOST_ELONGATION * min(image.size):
         raise ValueError(f"its sides, {image.width} and {image.height}, are past the limit of {MOST_ELONGATION:,} to 1")
-
-
-def _eight_bits(values: np.ndarray) -> Image.Image:
-    """Scale grey values to 8 bits. For types wider than 16 bits, white is guessed from the largest value."""
-    if values.itemsize == 2:
-        return Image.fromarray((values >> 8).astype(np.uint8))
-    values = np.nan_to_num(values, posinf=0)
-    white = next((white for white in (1, 255, 65_535) if values.max() <= white), values.max())
-    return Image.fromarray(np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8))

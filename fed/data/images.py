@@ -1,12 +1,11 @@
 """Images without their labels, identified by a hash of their content."""
 
-import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +15,17 @@ from fed.data import decoding
 from fed.data.corruptions import CORRUPTIONS, corrupt
 from fed.data.dataset import Datum
 from fed.utils.errors import UserError
-from fed.utils.hashing import digest
+from fed.utils.hashing import content_hash, digest
 from fed.utils.progress import progress
 from fed.utils.seeding import generator
 from fed.utils.text import a_few, printable
 
 log = logging.getLogger(__name__)
 
-# Part of every cache key. Raise it whenever a change to decoding, corruptions or views changes the pixels.
+# Part of every cache key. Raise it if a change alters all images' pixels; for some, use `Look.variant`.
 RENDERING = 2
 _LARGEST_SMALL_IMAGE = 64
+_MOST_LISTED = 10  # unreadable images, on the terminal
 _READER_THREADS, READ_AT_ONCE = 4, 256
 _SMALLEST_THREADED_BYTES = 16_000  # on smaller files, threads spend more on passing the GIL around than they save
 
@@ -53,19 +53,20 @@ class Picture:
     identity: str  # a hash of the content
     source: str | bytes | np.ndarray = field(compare=False, repr=False)
     corruption: Corruption | None = None
+    look: decoding.Look = field(default=decoding.Look(), compare=False)
 
     @classmethod
-    def of(cls, datum: Datum) -> "Picture":
-        """Read, check and hash the item's image. Raises a UserError that names a damaged file."""
+    def of(cls, datum: Datum, closely: bool = False) -> "Picture":
+        """Read, check and hash the item's image, `closely` if asked. Raises a UserError that names a damaged file."""
         pixels = getattr(datum, "pixels", None)  # Dassl's Datum has none
         if pixels is not None:
-            return cls(_hash(str(pixels.shape).encode() + pixels.tobytes()), pixels)
-        if identity := getattr(datum, "checked_hash", ""):
-            return cls(identity, datum.impath)
+            return cls(content_hash(str(pixels.shape).encode() + pixels.tobytes()), pixels)
+        if checked := getattr(datum, "checked", None):
+            return checked
         with _naming(datum.impath):
             content = _read_file(datum.impath)
-            decoding.check(content)
-        return cls(_hash(content), datum.impath)
+            look = decoding.check(content, closely)
+        return cls(content_hash(content), datum.impath, look=look)
 
     @classmethod
     def in_memory(cls, image: Image.Image | np.ndarray | bytes, name: str) -> "Picture":
@@ -73,17 +74,21 @@ class Picture:
         with _naming(name):
             if not isinstance(image, bytes):
                 return cls.of(Datum(pixels=decoding.pixels_of(image)))
-            decoding.check(image)
-        return cls(_hash(image), image)
+            return cls(content_hash(image), image, look=decoding.check(image))
 
     def corrupted(self, corruption: Corruption) -> "Picture":
         """The same image, to be rendered with this corruption."""
-        return Picture(self.identity, self.source, corruption)
+        return Picture(self.identity, self.source, corruption, self.look)
 
     @cached_property
     def key(self) -> str:
         """The key of its features in the cache."""
-        return digest(RENDERING, self.identity, self.corruption and vars(self.corruption))
+        return digest(RENDERING, self.identity + self.look.variant, self.corruption and vars(self.corruption))
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for copies of an image. After a close look, they may differ in metadata or in a lossless format."""
+        return self.look.fingerprint or self.identity
 
     def render(self) -> Image.Image:
         """The RGB image before the backbone's preprocessing, corrupted if it has a corruption."""
@@ -96,7 +101,7 @@ class Picture:
     def _decode(self, path: str) -> Image.Image:
         with _naming(path):
             content = _read_file(path)
-            if _hash(content) != self.identity:  # its features would be cached under the old content's key
+            if content_hash(content) != self.identity:  # its features would be cached under the old content's key
                 raise UserError(f"{path} changed during the run; start the run again")
             return decoding.decode(content)
 
@@ -110,15 +115,19 @@ class _UnreadableError(UserError):
         return f"cannot read the image {self.what}; replace or remove it"
 
 
-def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str = "") -> list[Picture | None]:
+def read_pictures(
+    items: Sequence[Datum], skip: bool = False, how_to_skip: str = "", closely: bool = False
+) -> list[Picture | None]:
     """Read, check and hash the items' images, in order. All unreadable images are reported together.
 
     Args:
         items: ours or Dassl's.
         skip: give None for an unreadable image, instead of raising a UserError.
         how_to_skip: tells the user how to turn `skip` on, at the end of that error.
+        closely: also find each image's fingerprint, and whether it is blank.
     """
     found: list[Picture | _UnreadableError] = []
+    read = partial(_picture_or_error, closely=closely)
     with (
         ThreadPoolExecutor(_READER_THREADS) as threads,
         progress("Reading images", "image", total=len(items), delay=1) as bar,
@@ -126,25 +135,27 @@ def read_pictures(items: Sequence[Datum], skip: bool = False, how_to_skip: str =
         for first in range(0, len(items), READ_AT_ONCE):
             chunk = items[first : first + READ_AT_ONCE]
             if _is_large_unread_file(chunk[0]):  # a guess at the whole chunk, which affects only speed
-                found += threads.map(_picture_or_error, chunk)
+                found += threads.map(read, chunk)
             else:
-                found += map(_picture_or_error, chunk)
+                found += map(read, chunk)
             bar.update(len(chunk))
     unreadable = [error.what for error in found if isinstance(error, _UnreadableError)]
-    for what in unreadable:
-        log.warning(f"{'Skipped' if skip else 'Cannot read'}: {what}")
+    for number, what in enumerate(unreadable):
+        level = logging.WARNING if number < _MOST_LISTED else logging.DEBUG  # which only a run's log file gets
+        log.log(level, f"{'Skipped' if skip else 'Cannot read'}: {what}")
+    if skip and unreadable[_MOST_LISTED:]:
+        log.warning(f"Skipped {len(unreadable):,} images in all.")
     if unreadable and not skip:
         images, them = "the image", "it"
         if len(unreadable) > 1:
-            images, them = f"{len(unreadable):,} images, listed above:", "them"
+            images, them = f"{len(unreadable):,} images, such as", "them"
         otherwise = f", or {how_to_skip}" if how_to_skip else ""
         raise UserError(f"cannot read {images} {a_few(unreadable, 1)}; replace or remove {them}{otherwise}")
     return [picture if isinstance(picture, Picture) else None for picture in found]
 
 
 def _is_large_unread_file(item: Datum) -> bool:
-    identity: str = getattr(item, "checked_hash", "")  # Dassl's Datum has neither attribute
-    if identity or getattr(item, "pixels", None) is not None:
+    if getattr(item, "checked", None) or getattr(item, "pixels", None) is not None:  # Dassl's Datum has neither
         return False
     try:
         return Path(item.impath).stat().st_size >= _SMALLEST_THREADED_BYTES
@@ -152,9 +163,9 @@ def _is_large_unread_file(item: Datum) -> bool:
         return False
 
 
-def _picture_or_error(item: Datum) -> Picture | _UnreadableError:
+def _picture_or_error(item: Datum, closely: bool) -> Picture | _UnreadableError:
     try:
-        return Picture.of(item)
+        return Picture.of(item, closely)
     except _UnreadableError as error:
         error.__cause__ = error.__context__ = None  # their tracebacks would keep the file's content in memory
         return error.with_traceback(None)
@@ -163,10 +174,6 @@ def _picture_or_error(item: Datum) -> Picture | _UnreadableError:
 def _read_file(path: str) -> bytes:
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (Path.read_bytes takes twice as long on small files)
         return file.read()
-
-
-def _hash(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from fed.data.dataset import DatasetBase
+from fed.data.dataset import DatasetBase, sides_of
 from fed.data.subsets import keep_classes, keep_shots
 from fed.settings.dataset_names import registered_name, split_entries
 from fed.settings.registry import DATASET_REGISTRY
@@ -24,6 +24,7 @@ def dataset_class(entry: str) -> type[DatasetBase]:
 def load_dataset(cfg: CfgNode) -> DatasetBase:
     """The single dataset that the config names, reduced as NUM_SHOTS and SUBSAMPLE_CLASSES ask."""
     dataset = DATASET_REGISTRY.get(cfg.DATASET.NAME)(cfg)
+    dataset.as_read = sides_of(dataset)
     keep_shots(dataset, cfg.DATASET.NUM_SHOTS, cfg.SEED)
     keep_classes(dataset, cfg.DATASET.SUBSAMPLE_CLASSES)
     return dataset

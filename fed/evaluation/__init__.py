@@ -1,4 +1,15 @@
 """The protocols that make clients and test sets, the one evaluator, its metrics, and a run's table."""
 
 # The modules that other packages may import.
-__all__ = ["by_image", "federation", "held_out", "metrics", "protocols", "scoring", "scoring_client", "table", "trial"]
+__all__ = [
+    "by_image",
+    "federation",
+    "held_out",
+    "metrics",
+    "protocols",
+    "scoring",
+    "scoring_client",
+    "screening",
+    "table",
+    "trial",
+]

@@ -18,6 +18,8 @@ from fed.utils.seeding import generator
 
 log = logging.getLogger(__name__)
 
+_SHOTS_OVER_ALL = "since DATASET.NUM_SHOTS draws over all clients together; set FED.SHOTS for shots at each instead"
+
 
 def brfl(cfg: CfgNode, title: str, dataset: Any) -> Federation:
     """Pool the dataset's splits, divide the pool among the clients, and give each client BRFL's test streams."""
@@ -47,12 +49,14 @@ def official(cfg: CfgNode, title: str, dataset: Any, count: int) -> Federation:
     items = {"train": dataset.train_x, "val": dataset.val, "test": dataset.test}
     for split in ("train", "test", cfg.TEST.SPLIT):
         if not items[split]:
-            raise UserError(f"{title} has no {split} images; add some, or use PROTOCOL BRFL")
+            raise UserError(f"{title} has no {split} images; {_cure(dataset)}, or use PROTOCOL BRFL")
     domains = _domain_names(title, dataset) if cfg.FED.PARTITION == "domain" else []
     check_clients(len(domains) * cfg.FED.CLIENTS_PER_DOMAIN, "FED.CLIENTS_PER_DOMAIN")
     train, test = read_examples(items["train"]), read_examples(items["test"])
     pools = {"train": train, "val": test if val_is_test(dataset) else read_examples(items["val"] or ()), "test": test}
     rng = generator(cfg.SEED, "partition")
+    if not domains and cfg.DATASET.NUM_SHOTS > 0 and len(train) < count:
+        raise UserError(f"{len(train)} training images are too few for {count} clients, {_SHOTS_OVER_ALL}")
     shares = _shares(cfg, list(pools.values()), count, rng)
     sites = [name for name in domains for _ in range(cfg.FED.CLIENTS_PER_DOMAIN)] or [""] * count
     clients = []
@@ -60,12 +64,19 @@ def official(cfg: CfgNode, title: str, dataset: Any, count: int) -> Federation:
         scored = _at(pools[cfg.TEST.SPLIT], rng.permutation(getattr(share, cfg.TEST.SPLIT)))
         if not (scored and len(share.train)):
             lacking = cfg.TEST.SPLIT if len(share.train) else "training"
+            if domains and lacking == "training" and cfg.DATASET.NUM_SHOTS > 0:
+                raise UserError(f"a client of the site {site!r} gets no training image, {_SHOTS_OVER_ALL}")
             if domains:
-                raise UserError(f"a client of the site {site!r} gets no {lacking} image; add some")
+                raise UserError(f"a client of the site {site!r} gets no {lacking} image; {_cure(dataset)}")
             raise UserError(f"some of the {count} clients get no {lacking} image; lower FED.NUM_CLIENTS")
         val = [] if val_is_test(dataset) else _at(pools["val"], share.val)
         clients.append(ClientData(title, classes, _at(train, share.train), {site_column(site): scored}, val, site))
     return Federation.numbered(clients)
+
+
+def _cure(dataset: Any) -> str:
+    is_split_by_us = getattr(dataset, "is_own_data", False) and not dataset.official_split
+    return "add images, or sort them into train and test folders yourself" if is_split_by_us else "add some"
 
 
 def site_column(site: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fed.data.dataset import DatasetBase, Datum
+from fed.data.dataset import DatasetBase, Datum, sides_of
 from fed.data.images import read_pictures
 from fed.data.streams import Example, Streams
 from fed.federation.trainer import Classes
@@ -94,10 +94,18 @@ class Federation:
 
 def read_examples(items: Iterable[Datum]) -> list[Example]:
     """Read the items' images, and sort them by content hash so that no path or listing order affects a result."""
-    listed = list(items)
-    read = zip(filter(None, read_pictures(listed)), listed, strict=True)
-    examples = [Example(picture, item.label, item.domain) for picture, item in read]
-    return sorted(examples, key=lambda example: (example.picture.identity, example.label, example.domain))
+    return sorted(_in_order(list(items)), key=lambda example: (example.picture.identity, example.label, example.domain))
+
+
+def all_examples(dataset: Any) -> dict[str, list[Example]]:
+    """All the images that the dataset has read, by side and in its own order."""
+    sides = sides_of(dataset) | ({"val": []} if val_is_test(dataset) else {})
+    return {side: _in_order(items) for side, items in sides.items()}
+
+
+def _in_order(items: Sequence[Datum]) -> list[Example]:
+    read = zip(filter(None, read_pictures(items)), items, strict=True)
+    return [Example(picture, item.label, item.domain) for picture, item in read]
 
 
 def classes_of(dataset: Any, title: str, template: str = "") -> Classes:

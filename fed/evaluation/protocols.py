@@ -1,7 +1,8 @@
 """A protocol makes clients and test sets from datasets, and sums up their scores."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean, harmonic_mean
 from typing import Any
 
@@ -11,6 +12,7 @@ from fed.evaluation import by_class, by_image
 from fed.evaluation.federation import Federation, val_is_test
 from fed.settings.values import changed
 from fed.utils.errors import UserError, refuse_first
+from fed.utils.seeding import generator
 
 Columns = dict[str, float]
 
@@ -37,8 +39,8 @@ def check_protocol(cfg: CfgNode, datasets: int) -> None:
         "has its own partition; drop FED.PARTITION, or use PROTOCOL official": (
             protocol != "official" and fed.PARTITION not in (("", "dirichlet", "domain") if is_brfl else ("",))
         ),
-        "pools the training and test images, so it has no few-shot setting; "
-        "drop DATASET.NUM_SHOTS, or use PROTOCOL official": is_brfl and cfg.DATASET.NUM_SHOTS > 0,
+        "pools the training and test images, so no shots can be drawn before the dealing; "
+        "drop DATASET.NUM_SHOTS, or set FED.SHOTS for shots at each client": is_brfl and cfg.DATASET.NUM_SHOTS > 0,
         "draws OoC from the other clients; set FED.NUM_CLIENTS to 2 or more": is_brfl and fed.NUM_CLIENTS < 2,
     }
     refuse_first({f"PROTOCOL {protocol} {mistake}": is_made for mistake, is_made in mistakes.items()})
@@ -61,6 +63,28 @@ def make_federation(
     for title, dataset in {**datasets, **targets}.items():
         if cfg.TEST.SPLIT == "val" and cfg.PROTOCOL != "BRFL" and val_is_test(dataset):
             raise UserError(f"the val images of {title} are its test images; choose settings on another dataset")
+    federation = _dealt(cfg, datasets, targets, centralised)
+    return _with_shots(federation, cfg.FED.SHOTS, cfg.SEED) if cfg.FED.SHOTS > 0 else federation
+
+
+def is_pooled(cfg: CfgNode) -> bool:
+    """Whether the protocol pools a dataset's splits, and deals the sides anew."""
+    return cfg.PROTOCOL == "BRFL" and cfg.FED.PARTITION != "domain"
+
+
+def _with_shots(federation: Federation, shots: int, seed: int) -> Federation:
+    """Each client keeps at most `shots` training images of each class."""
+    clients = {}
+    for name, client in federation.clients.items():
+        seen, kept = Counter[int](), []
+        for at in generator(seed, "shots", name).permutation(len(client.train)):
+            seen[label := client.train[at].label] += 1
+            kept += [at] if seen[label] <= shots else []
+        clients[name] = replace(client, train=[client.train[at] for at in sorted(kept)])
+    return replace(federation, clients=clients)
+
+
+def _dealt(cfg: CfgNode, datasets: Mapping[str, Any], targets: Mapping[str, Any], centralised: bool) -> Federation:
     title, dataset = next(iter(datasets.items()))
     match cfg.PROTOCOL:
         case "BRFL" if cfg.FED.PARTITION == "domain":

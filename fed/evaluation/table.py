@@ -1,6 +1,7 @@
 """A run's results as text."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,9 @@ from tabulate import tabulate
 
 Accuracies = Mapping[str, Mapping[str, float]]  # by row and column
 
-_HEADINGS = {"ori": "Ori", "corr": "Corr", "ooc": "OoC", "mix": "Mix", "avg": "Avg", "hm": "HM"} | {
+ALL = "all/"  # the column over all images. No folder can have a slash in its name
+
+_HEADINGS = {ALL: "All", "ori": "Ori", "corr": "Corr", "ooc": "OoC", "mix": "Mix", "avg": "Avg", "hm": "HM"} | {
     column: column.capitalize() for column in ("accuracy", "local", "base", "new", "a", "v2", "r")
 }
 
@@ -20,7 +23,7 @@ def heading(column: str) -> str:
 
 def table(results: Mapping[str, Any]) -> str:
     """The table that a run prints, from its results.json."""
-    laid_out = [rows(corner, methods) for corner, methods in parts(results)]
+    laid_out = [rows(corner, methods, counts=counts(results)) for corner, methods in parts(results)]
     return "\n\n".join([f"\n{title(results)}", *laid_out, "\n".join(results["notes"])])
 
 
@@ -38,14 +41,38 @@ def parts(results: Mapping[str, Any]) -> list[tuple[str, Accuracies]]:
     """Each part of the table under its first heading. With several datasets, each has one, and their mean is last."""
     if len(datasets := results["datasets"]) > 1:
         return [*datasets.items(), (f"Mean of {len(datasets)}", results["methods"])]
-    return [("Method", results["methods"])]
+    return [("Method", {row: accuracies(results, row) for row in results["methods"]})]
 
 
-def rows(corner: str, methods: Accuracies, style: str = "simple") -> str:
+def accuracies(results: Mapping[str, Any], row: str) -> dict[str, float]:
+    """A row's columns. If clients differ in size, the accuracy over all their images follows the mean over clients."""
+    if not counts(results):
+        return results["methods"][row]
+    scores = [score for streams in results["clients"][row].values() for score in streams.values()]
+    pooled = 100 * sum(score["correct"] for score in scores) / sum(score["total"] for score in scores)
+    return results["methods"][row] | {ALL: pooled}
+
+
+def counts(results: Mapping[str, Any]) -> dict[str, int]:
+    """The scored images of each column, where the clients are sites or differ in size. Otherwise it is empty."""
+    clients = next(iter(results["clients"].values())).values() if results["protocol"] == "official" else ()
+    sizes = [(column, score["total"]) for streams in clients for column, score in streams.items()]
+    totals = [total for _, total in sizes]
+    if len(dict(sizes)) < 2 and max(totals, default=0) - min(totals, default=0) < 2:
+        return {}
+    by_column = Counter[str]()
+    for column, total in sizes:
+        by_column[column] += total
+    return {**by_column, ALL: sum(totals)}
+
+
+def rows(corner: str, methods: Accuracies, style: str = "simple", counts: Mapping[str, int] | None = None) -> str:
     """One part, in a format of `tabulate`."""
     columns = next(iter(methods.values()))
-    cells = [[method, *scores.values()] for method, scores in methods.items()]
-    return str(tabulate(cells, [corner, *map(heading, columns)], style, floatfmt=".2f"))
+    cells = [[method, *(f"{score:.2f}" for score in scores.values())] for method, scores in methods.items()]
+    cells += [["Images", *(f"{counts[column]:,}" if column in counts else "" for column in columns)]] if counts else []
+    headings, aligned = [corner, *map(heading, columns)], ["left", *["right"] * len(columns)]
+    return str(tabulate(cells, headings, style, disable_numparse=True, colalign=aligned))
 
 
 def closing_lines(results: Mapping[str, Any]) -> str:

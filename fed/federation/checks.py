@@ -28,6 +28,12 @@ def described(found: object) -> str:
     return "None" if found is None else f"{'an' if name[0] in 'aeiouAEIOU' else 'a'} {name}"
 
 
+def checked_nothing(found: object, hook: str) -> None:
+    """Refuse a result from a hook that must work in place, since it would be ignored."""
+    if found is not None:
+        raise UserError(f"{hook} returned {described(found)}, which would be ignored; make its changes in place")
+
+
 def checked_tensor(found: Any, hook: str, shape: Sequence[int], meaning: str) -> Tensor:
     """A floating-point tensor of this shape. Its values are not read, since that would wait for a GPU."""
     if not (isinstance(found, Tensor) and found.is_floating_point() and found.shape == tuple(shape)):

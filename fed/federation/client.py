@@ -1,6 +1,6 @@
 """A client's side of training. Its data, personal tensors and optimiser state never leave this object."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from fed.clip.features import ImageFeatures
 from fed.data.images import Picture
 from fed.data.streams import Example
 from fed.data.views import Augmentation, View
-from fed.federation.checks import title
+from fed.federation.checks import checked_nothing, title
 from fed.federation.messages import Message
 from fed.federation.optimisation import Optimisation, state_of
 from fed.federation.state import KeptState, State
@@ -141,6 +141,7 @@ class Client:
         rng = generator(seed, "order", self.name, occasion)
         orders = [torch.from_numpy(rng.permutation(self.size)).to(self.clip.device) for _ in range(epochs)]
         steps = [(epoch, rows) for epoch, order in enumerate(orders) for rows in optimisation.batches(order)]
+        before_step: Callable[..., object] = pool.trainer.before_step
         is_first, losses = pool is self.setup.pool, []  # only the first of a cohort shows a bar
         with seeded_torch(seed, "training", self.name, occasion):
             for epoch, rows in progress(f"Client {self.name}", "step", steps, delay=2) if is_first else steps:
@@ -150,7 +151,7 @@ class Client:
                 if anchor:
                     distances = [(pool.parameters[name] - at).square().sum() for name, at in anchor.items()]
                     (self.setup.prox_mu / 2 * torch.stack(distances).sum()).backward()
-                pool.trainer.before_step(self.classes, batch, self.labels[rows])
+                checked_nothing(before_step(self.classes, batch, self.labels[rows]), title(pool.trainer, "before_step"))
                 optimiser.step()
         wait_for_others()  # reading the loss waits for the device, so let the others queue their steps
         mean_loss = torch.stack(losses).mean()

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fed.federation.checks import checked_like, checked_tensors, overrides, title
+from fed.federation.checks import checked_like, checked_nothing, checked_tensors, overrides, title
 from fed.federation.messages import Message
 from fed.federation.privacy import Noise
 from fed.federation.server import Server, Upload
@@ -45,7 +45,7 @@ class Coordinator:
         self.shared = pool.initial_shared
         self.deployed: Tensors = {}  # at a site, what the real server deployed to it
         for server in self._servers:
-            server.memory, server.rounds, server.seed = {}, pool.trainer.rounds, seed
+            server.memory, server.rounds, server.seed = dict(getattr(server, "memory", {})), pool.trainer.rounds, seed
         self.start(0)
         self._check_servers()
 
@@ -84,7 +84,7 @@ class Coordinator:
                     self.shared = self._pool.solved(self.shared, sums, number)
             return
         for server in self._defining("receive"):
-            self._call(server, "receive", uploads)
+            checked_nothing(self._call(server, "receive", uploads), title(server, "receive"))
         merged = self._aggregate(uploads)
         for server in self._defining("update"):
             merged = checked_like(self._call(server, "update", merged), title(server, "update"), self.shared)

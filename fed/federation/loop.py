@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +32,7 @@ class Schedule:
         fraction: the share of the clients that is drawn in each round.
         checkpoint_seconds: the least time between two checkpoints. The last round always writes one.
         all_start: whether every client takes part in the first round, whatever the `fraction`.
+        by_client: whether a client moves along the `rates` only in the rounds that draw it.
     """
 
     rates: Sequence[float]
@@ -40,6 +41,11 @@ class Schedule:
     fraction: float = 1.0
     checkpoint_seconds: float = 60.0
     all_start: bool = False
+    by_client: bool = False
+
+    def drawn(self, clients: Sequence[str], round_number: int) -> list[str]:
+        """The clients of this round."""
+        return select(clients, 1.0 if self.all_start and round_number == 1 else self.fraction, self.seed, round_number)
 
 
 def run_rounds(
@@ -62,15 +68,20 @@ def run_rounds(
         history = []
         _save(server, transport, history, checkpoint)
 
+    earlier = range(1, len(history) + 1) if schedule.by_client else ()
+    turns = Counter(client for number in earlier for client in schedule.drawn(transport.clients, number))
     saved = time.monotonic()
     remaining = range(len(history) + 1, rounds + 1)
     for number in progress("Training", "round", remaining, initial=len(history), total=rounds):
         orders = {"round": number, "lr": schedule.rates[number - 1], "epochs": schedule.local_epochs}
-        fraction = 1.0 if schedule.all_start and number == 1 else schedule.fraction
-        selected = select(transport.clients, fraction, schedule.seed, number)
-        selected = _replacing(transport.away, selected, transport.clients, schedule.seed, number)
+        drawn = schedule.drawn(transport.clients, number)
+        selected = _replacing(transport.away, drawn, transport.clients, schedule.seed, number)
+        own = {client: {"lr": schedule.rates[turns[client]]} if schedule.by_client else {} for client in selected}
+        turns.update(drawn)
         server.start(number)
-        uploads = transport.call("fit", {client: Message(server.send(client), orders) for client in selected})
+        uploads = transport.call(
+            "fit", {client: Message(server.send(client), orders | own[client]) for client in selected}
+        )
         if not uploads:
             raise UserError(f"no client answered in round {number}; run the same command to carry on")
         server.merge(uploads)

@@ -54,7 +54,6 @@ class Trainer(HasOptions, nn.Module):
         clip: the frozen backbone.
         options: the values of this trainer's config keys, such as `options.N_CTX`.
         classnames: every class that some client trains on. Other classes may come at test time.
-        rounds: the number of rounds of training, or of epochs if it is centralised.
     """
 
     mode: ClassVar[str] = "federated"  # or "local" or "centralised"; FED.MODE overrides it
@@ -83,19 +82,23 @@ class Trainer(HasOptions, nn.Module):
             -1, at_least=1, help="a cap on one trainer's rounds or epochs; -1 is none. The table mentions it"
         ),
     }
-    # The engine sets these two.
+    # The engine sets these.
+    rounds = 1  # of training, or its epochs if it is centralised
+    round = 1  # the current one, from 1. In fine-tuning and scoring it is the last
     precomputed_class_features: Tensor | None = None  # while it knows `learned_class_features`
     logged_values: dict[str, list[Tensor]] | None = None  # during a round
 
-    def __init__(self, clip: Backbone, options: CfgNode, classnames: tuple[str, ...] = (), rounds: int = 1) -> None:
+    def __init__(self, clip: Backbone, options: CfgNode, classnames: tuple[str, ...] = ()) -> None:
         super().__init__()
         self.clip = clip
         self.options = options
         self.classnames = classnames
-        self.rounds = rounds
-        self.round = rounds  # the current round, from 1. In fine-tuning and scoring it is the last
         self.notes: list[str] = []  # lines to print under the table of results
         self.build()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.trains_as = vars(cls).get("trains_as", "")  # not inherited, since a subclass may train in its own way
 
     # The model.
 
@@ -238,6 +241,8 @@ def checked_prompt(found: object, trainer: Trainer, classes: Classes) -> Prompt:
         raise UserError(f"{hook} returned {described(found)}; it must return a fed.Prompt, or None")
     if not (isinstance(found.context, Tensor) and found.context.ndim > 1 and found.context.shape[-1] == width):
         raise UserError(f"{hook} has {described(found.context)} as its context, which must be [tokens, {width}]")
+    if not isinstance(found.texts, tuple | list):
+        raise UserError(f"{hook} has {described(found.texts)} as its texts; give a tuple of strings")
     if len(found.texts) != len(classes.names):
         raise UserError(f"{hook} has {len(found.texts)} texts; give one for each of the {len(classes.names)} classes")
     return found

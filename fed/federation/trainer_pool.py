@@ -14,7 +14,7 @@ from fed.clip.backbone import Backbone
 from fed.clip.batch import Batch
 from fed.clip.cohorts import through_tower
 from fed.clip.text import Prompt
-from fed.federation.checks import checked_tensor, checked_tensors, described, overrides, title
+from fed.federation.checks import checked_nothing, checked_tensor, checked_tensors, described, overrides, title
 from fed.federation.server import Server
 from fed.federation.trainer import Classes, Trainer, checked_logits, checked_prompt
 from fed.utils.errors import UserError
@@ -33,8 +33,11 @@ def seeded_trainer(
     kind: type[Trainer], clip: Backbone, options: CfgNode, classnames: tuple[str, ...], seed: int, rounds: int
 ) -> Trainer:
     """A new trainer on the backbone's device, whose first weights follow from the seed."""
+    trainer = kind.__new__(kind)
+    trainer.round = trainer.rounds = rounds  # before `__init__`, so that `build` knows them
     with seeded_torch(seed, "initialisation"):
-        return kind(clip, options, classnames, rounds).to(clip.device)
+        kind.__init__(trainer, clip, options, classnames)
+    return trainer.to(clip.device)
 
 
 class TrainerPool:
@@ -48,15 +51,17 @@ class TrainerPool:
     def __init__(self, trainer: Trainer, mode: str, chunk: int = 0) -> None:
         self.trainer, self.mode, self._chunk = trainer, mode, chunk
         self._idle = [self]
+        self.learns_from_sums = self.defines("summarise")
         self.parameters: dict[str, nn.Parameter] = {
-            name: parameter for name, parameter in trainer.named_parameters() if parameter.requires_grad
+            name: one for name, one in trainer.named_parameters() if one.requires_grad or self.learns_from_sums
         }
         everything = list(trainer.state_dict())
         if absent := set(trainer.personal) - {name.split(".")[0] for name in everything}:
             raise UserError(f"{title(trainer, 'personal')} names {sorted(absent)}; name attributes that `build` makes")
-        self.learns_from_sums = self.defines("summarise")
         if self.learns_from_sums != self.defines("solve"):
             raise UserError(f"{type(trainer).__name__} defines only one of summarise and solve; define both")
+        if self.learns_from_sums and not self.parameters:
+            raise UserError(f"{title(trainer, 'solve')} has no parameter to set; make what it learns an nn.Parameter")
         self._shares_text_calls = not self.learns_from_sums and _shares_text_calls(type(trainer))
         self._shared = {
             "centralised": everything,
@@ -124,12 +129,12 @@ class TrainerPool:
     @torch.no_grad()
     def act(self, hook: str, *arguments: object) -> None:
         """Call a hook that changes the trainer's tensors in place."""
-        returned, name = getattr(self.trainer, hook)(*arguments), title(self.trainer, hook)
-        if returned is not None:
-            raise UserError(f"{name} returned {described(returned)}; it must change the trainer in place instead")
+        checked_nothing(getattr(self.trainer, hook)(*arguments), name := title(self.trainer, hook))
         state = checked_tensors(self.trainer.state_dict(), name)
         if any(self.trainer.get_parameter(key) is not parameter for key, parameter in self.parameters.items()):
             raise UserError(f"{name} replaced a parameter; change it in place, with copy_")
+        if new := sorted(state.keys() ^ self.initial_state.keys()):
+            raise UserError(f"{name} added or removed {new[0]}; make it in build, as a tensor of its final shape")
         for key, initial in self.initial_state.items():
             if state[key].shape != initial.shape:
                 raise UserError(f"{name} made {key} {described(state[key])}; it must stay {described(initial)}")
@@ -179,7 +184,11 @@ class TrainerPool:
                 f"{title(self.trainer, 'summarise')} returned {shapes[0]} on one client and {other[0]} on another; "
                 "give every client the same names and shapes, with classes placed as in self.classnames"
             )
+        buffers = {name: buffer.clone() for name, buffer in self.trainer.named_buffers()}
         self.act("solve", {name: sum(one[name].double() for one in sums) for name in shapes[0]})
+        if changed := [name for name, before in buffers.items() if not self.trainer.get_buffer(name).equal(before)]:
+            hook = title(self.trainer, "solve")
+            raise UserError(f"{hook} changed the buffer {changed[0]}, which no client gets; make it an nn.Parameter")
 
     def solved(self, shared: Tensors, sums: Sequence[Tensors], round_number: int) -> Tensors:
         """The server's new shared tensors, from its old ones and the clients' sums."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fed.grids.jobs import Job
 from fed.runs.folder import adopt_code
-from fed.runs.identity import changes_since, current_settings, defaults_of
+from fed.runs.identity import changes_of, changes_since, defaults_of
 from fed.runs.layout import stored_record
 from fed.runs.simulation import simulated_run
 from fed.settings.config import resolve
@@ -54,8 +54,10 @@ class Staleness:
             return ""
         try:
             with redirect_stdout(io.StringIO()):
-                backend = simulated_run(job.values | {"USE_CUDA": False}, job.preset).backend
+                backend = simulated_run(
+                    job.values | {"USE_CUDA": False, "OUTPUT_DIR": str(job.folder)}, job.preset
+                ).backend
         except UserError as error:
             raise UserError(f"cannot check the finished run of {job.title}: {error}") from error
         self._inputs.add(inputs)
-        return changes_since(job.folder, backend.cfg, current_settings(backend))
+        return changes_of(job.folder, backend)

@@ -28,6 +28,7 @@ CONSOLE = "console.txt"
 
 
 _CLUSTER_SLOTS = 16
+_on_this_node: dict[Path, subprocess.Popen[bytes]] = {}  # by job folder; not in `OnNode`, which submitit pickles
 
 
 class Workers(Protocol):
@@ -140,7 +141,7 @@ class Cluster:
         from submitit.core.utils import FailedJobError, UncompletedJobError
 
         try:
-            submitted = self._executor.submit(_run_on_node, _command(job), job.folder, Path.cwd())
+            submitted = self._executor.submit(OnNode(), _command(job), job.folder, Path.cwd())
         except FailedJobError as error:
             raise UserError(f"the cluster took no job ({error}); check --slurm") from error
         self._running.append(submitted)
@@ -160,9 +161,21 @@ class Cluster:
         self._threads.shutdown()
 
 
-def _run_on_node(command: list[str], folder: Path, cwd: Path) -> str:
-    with (folder / CONSOLE).open("wb") as console:
-        return _cause(subprocess.run(command, stdout=console, stderr=console, cwd=cwd).returncode, folder)
+class OnNode:
+    """Runs a job's command on a cluster's node."""
+
+    def __call__(self, command: list[str], folder: Path, cwd: Path) -> str:
+        with (folder / CONSOLE).open("wb") as console:
+            process = _on_this_node[folder] = subprocess.Popen(command, stdout=console, stderr=console, cwd=cwd)
+            return _cause(process.wait(), folder)
+
+    def checkpoint(self, command: list[str], folder: Path, cwd: Path) -> Any:
+        """submitit calls this when the job times out or is preempted, and queues the result. The run then resumes."""
+        from submitit.helpers import DelayedSubmission
+
+        if process := _on_this_node.pop(folder, None):
+            process.terminate()  # so that it frees the run folder's lock
+        return DelayedSubmission(self, command, folder, cwd)
 
 
 def _command(job: Job) -> list[str]:

@@ -50,7 +50,8 @@ def wrapped_clients(
     """The counterpart of `LocalClients.of_trainer` for the Dassl trainer that FED.TRAINER names."""
     _check(cfg, name)
     with seeded_torch(cfg.SEED, "initialisation"):
-        trainer = Federated(clip, node(cfg, Federated.config_node()), rounds=rounds_of(cfg, name))
+        trainer = Federated(clip, node(cfg, Federated.config_node()))
+        trainer.round = trainer.rounds = rounds_of(cfg, name)
         instances = _build_instances(host, cfg, trainer, federation)
 
     def make_pool(trainer: Trainer, mode: str, chunk: int) -> TrainerPool:

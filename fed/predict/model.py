@@ -1,6 +1,7 @@
 """A trained model, loaded with its backbone from a run folder or an export."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,10 +75,20 @@ def _same_backbone(portable: PortableModel, cfg: CfgNode, given: str) -> Backbon
     name = given or portable.backbone
     if not given and Path(name).is_absolute() and not Path(name).exists():
         raise UserError(f"its backbone was at {name}, which is not there now; say where it is with --backbone")
-    clip = backbone_of(cfg, name)
-    if clip.identity != portable.backbone_identity:
-        raise UserError(
-            f"the backbone {name} is not the one that {portable.method} was trained with: its weights, layers or "
-            f"preprocessing differ; pass --backbone with a copy of what was then {portable.backbone}"
-        )
-    return clip
+    refusal = UserError(
+        f"the backbone {name} is not the one that {portable.method} was trained with: its weights, layers or "
+        f"preprocessing differ; pass --backbone with a copy of what was then {portable.backbone}"
+    )
+    try:
+        if (clip := backbone_of(cfg, name)).identity == portable.backbone_identity:
+            return clip
+    except UserError as error:
+        refusal = error
+    with suppress(UserError):
+        if (clip := backbone_of(cfg, name, as_first_released=True)).identity == portable.backbone_identity:
+            log.warning(
+                f"{portable.method} keeps the preprocessing and activation that the first release gave {name}. They "
+                "may not be that backbone's own, so training again may score better."
+            )
+            return clip
+    raise refusal

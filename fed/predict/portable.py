@@ -23,6 +23,7 @@ from fed.settings.values import Values, method_node, names, nest
 from fed.utils.errors import UserError
 from fed.utils.files import naming_damage
 from fed.utils.tensor_files import Tensors, read_tensors, under, write_tensors
+from fed.utils.text import printable
 
 _STATES = "trained", "shared", "personalised", "calibrations"
 
@@ -42,6 +43,7 @@ class PortableModel:
         backbone: the name or path of the backbone.
         backbone_identity: the backbone's hash, which a backbone loaded later must match.
         client: the client whose model this is; empty for the global model.
+        site: the name of that client's site, if it has one.
         preprocessing: the backbone's image preprocessing.
         trained: all the trainer's tensors after the last round.
         shared: the server's tensors, if it deployed others to this client.
@@ -59,6 +61,7 @@ class PortableModel:
     backbone: str
     backbone_identity: str
     client: str = ""
+    site: str = ""
     preprocessing: dict[str, Any] = field(default_factory=dict)
     trained: Tensors = field(default_factory=dict)
     shared: Tensors = field(default_factory=dict)
@@ -96,6 +99,7 @@ class PortableModel:
             backbone=run.backbone,
             backbone_identity=run.record["settings"][BACKBONE],
             client=client,
+            site=run.record["clients"][client]["site"] if client else "",
         )
 
     @classmethod
@@ -159,7 +163,8 @@ class PortableModel:
 
     def whose(self) -> str:
         tuned = ", fine-tuned" if self.personalised else ""
-        return f"{self.method}, " + (f"the model of client {self.client}{tuned}" if self.client else "the global model")
+        owner = f"the site {printable(self.site)}" if self.site else f"client {self.client}"
+        return f"{self.method}, " + (f"the model of {owner}{tuned}" if self.client else "the global model")
 
     def classes_for(self, classnames: list[str], template: str) -> Classes:
         return Classes(tuple(classnames or self.classes), template or self.template)

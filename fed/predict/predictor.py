@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
+from fed.clip.features import ImageFeatures
 from fed.data.images import Picture
 from fed.evaluation.scoring import Evaluator
 from fed.federation.client import ClientSetup
 from fed.predict.inputs import Images, Name, Place, read_images
 from fed.predict.model import LoadedModel
 from fed.runs.lineup import hook_of
-from fed.runs.parts import evaluator_of, features_of, optimisation_of
+from fed.runs.parts import evaluator_of, optimisation_of
 from fed.settings.config import checked
 from fed.settings.keys import engine_keys
 from fed.settings.options import Stage
@@ -129,7 +130,12 @@ class Predictor:
     def _probabilities(self, pictures: list[Picture], readings: dict[str, Any]) -> Iterator[Tensor]:
         """A few hundred rows at a time, so that memory does not grow with the images. An adapter needs them all."""
         portable, evaluator, features = self._portable, self._evaluator, self._evaluator.setup.features
+        features.forget()
         if self._adapter:
+            piece = min(len(pictures), evaluator.stream_length or len(pictures))
+            if why := self._hooks[self._adapter].why_idle(self._deployed, piece):
+                raise UserError(f"{self._adapter} would leave these {piece:,} images unadapted, since {why}")
+            features.prepare(pictures, self._pool.trainer.needs)
             probabilities, found = evaluator.adapt(self._adapter, self._deployed, pictures)
             readings |= found
             yield probabilities
@@ -137,13 +143,14 @@ class Predictor:
         everything = features.batch(pictures)
         for first in progress("Predicting", "batch", range(0, len(pictures), IMAGES_AT_ONCE), delay=2):
             some = pictures[first : first + IMAGES_AT_ONCE]
+            features.forget()
             features.prepare(some, self._pool.trainer.needs)
             yield self._pool.logits(portable.own, self._classes, features.batch(some), everything).softmax(1)
 
     @cached_property
     def _evaluator(self) -> Evaluator:
-        features = features_of(self._cfg, self._pool.trainer.clip)
-        features.keep_no_patches()
+        # No cache on disk: a service meets each image once, and would fill it.
+        features = ImageFeatures(self._pool.trainer.clip, None, self._cfg.DATALOADER.NUM_WORKERS, self._cfg.SEED)
         setup = ClientSetup(self._pool, features, optimisation_of(self._cfg), self._cfg.SEED)
         return evaluator_of(self._cfg, setup, self._hooks, self._portable.method)
 

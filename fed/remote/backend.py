@@ -3,7 +3,6 @@
 import logging
 import secrets
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -15,7 +14,7 @@ import torch
 from yacs.config import CfgNode
 
 from fed.clip.weights import absolute_name
-from fed.data.class_names import name_classes, spelling_key
+from fed.data.class_names import name_classes, numbering, spelling_key
 from fed.data.dataset import DatasetBase, Datum
 from fed.data.images import Picture
 from fed.evaluation.by_image import site_column
@@ -90,6 +89,9 @@ class RemoteBackend:
         self._record, self._sites = record, sites
         self.data_hashes = {key: record["settings"][key] for key in self.data_hashes}
 
+    def check_data(self, folder: Path) -> None:
+        """Does nothing, since each site checks its own images."""
+
     @contextmanager
     def joined(self, folder: Path) -> Iterator[dict[str, Any]]:
         """Connect to the sites. A new run is recorded only once all are ready, so a failed start begins afresh."""
@@ -121,6 +123,7 @@ class RemoteBackend:
 
         def after_round(record: Round) -> Round:
             nonlocal started
+            record |= {"uploaded": [client for client, last in sites.accepted.items() if last == record["round"]]}
             record = method.with_validation(sites, record) | {"seconds": round(time.monotonic() - started, 2)}
             started = time.monotonic()
             log.info(
@@ -231,22 +234,28 @@ class RemoteBackend:
         methods = {}
         for method, transport in self._transports.items():
             tensors |= prefixed(f"{method.name}/", method.server.deploy_with_global(client))
-            # Leave out the validation accuracy, which would reveal something about the other sites.
-            history = [{key: one[key] for key in one if key != "val_accuracy"} for one in rounds[method.name]]
+            history = [_as_seen_by(client, record) for record in rounds[method.name]]
             methods[method.name] = {"history": history, "state": transport.accepted[client]}
         return Message(tensors, {"methods": methods})
 
 
+def _as_seen_by(client: str, record: Round) -> Round:
+    """A round's record for one site: with its own bytes, and without what would tell it about the other sites."""
+    has_uploaded = client in record.get("uploaded", [client])  # the first release did not record who had
+    own = {key: value for key, value in record.items() if key not in ("val_accuracy", "uploaded")}
+    return own | {"bytes": record["bytes"] // record["clients"] if has_uploaded else 0}
+
+
 def _agreed_classes(held: Mapping[str, list[str]], allowed: list[str]) -> list[str]:
     """The run's classes: `allowed` if given, or else all that the sites hold. `held` lists each site's classes."""
-    names = allowed or name_classes(Counter(name for of_site in held.values() for name in of_site), {})[1]
+    names = allowed or name_classes([(site, name) for site, own in held.items() for name in own], {})[1]
     check_classes(len(names), "the list of classes")
-    known = {spelling_key(name): name for name in names}
+    number_of = numbering(names)
     for site, own in held.items():
-        if extra := [name for name in own if spelling_key(name) not in known]:
+        if extra := [name for name in own if number_of(name) is None]:
             raise UserError(f"the site {site} has {a_few(extra)}, which --classes lacks; change one of the two")
-        spelt = set(map(spelling_key, own))
-        if lacking := [name for spelling, name in known.items() if spelling not in spelt]:
+        present = set(map(number_of, own))
+        if lacking := [name for number, name in enumerate(names) if number not in present]:
             log.warning(f"The site {site} has no images of {a_few(lacking)}.")
     log.info(f"The sites agree on the backbone, and on {len(names)} classes: {a_few(names, 40)}")
     return names

@@ -9,12 +9,13 @@ from typing import Any
 from yacs.config import CfgNode
 
 from fed.clip.backbone import Backbone
-from fed.data.class_names import spelling_key
+from fed.data.class_names import numbering
 from fed.data.loading import load_dataset, load_datasets
 from fed.federation.messages import Message
 from fed.remote.settings import site_config
 from fed.remote.site_run import LostStateError, SiteRun, site_federation
 from fed.remote.wire import PROTOCOL
+from fed.runs.layout import stored_record
 from fed.runs.lineup import check_adapters, trainer_names
 from fed.runs.parts import backbone_of
 from fed.runs.simulation import Simulation
@@ -41,7 +42,7 @@ class Site:
     ) -> None:
         self._name, self._own, self._folder, self._messages, self._afresh = name, own, folder, messages, afresh
         self._of_run = stack.enter_context(ExitStack())
-        cfg = site_config(own, {})
+        cfg = site_config({"DATASET.SPLIT_FROM": str(folder) if stored_record(folder) else ""} | own, {})
         ((self._title, self._dataset),) = load_datasets(cfg, cfg.DATASET.NAME, load_dataset).items()
         if not (self._dataset.train_x and self._dataset.test):
             raise UserError(f"{self._title} needs images both to train on and to test on; add some")
@@ -108,8 +109,8 @@ class Site:
         if not self._run or self._run.terms["run"] != terms["run"]:
             cfg, clip = self._agree(terms)
             with self._refusing("classes"):
-                known = set(map(spelling_key, terms["classes"]))
-                if extra := [name for name in self._classes if spelling_key(name) not in known]:
+                number_of = numbering(terms["classes"])
+                if extra := [name for name in self._classes if number_of(name) is None]:
                     raise UserError(f"the run began without {a_few(extra)}; give the images that this site had then")
             self._run = None
             self._of_run.close()

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from yacs.config import CfgNode
 
-from fed.data.class_names import spelling_key
+from fed.data.class_names import numbering
 from fed.data.dataset import DatasetBase, Datum
+from fed.data.sides import IMAGES
 from fed.data.streams import Example
 from fed.evaluation.by_image import site_column
 from fed.evaluation.federation import ClientData, Federation, read_examples, val_is_test
@@ -20,7 +21,7 @@ from fed.federation.messages import Message, Transport
 from fed.federation.state import state_file
 from fed.federation.trainer import Classes
 from fed.remote.replies import counts_of
-from fed.runs.layout import CONFIG, LOG, RECORD, RESULTS, client_folder, stored_record
+from fed.runs.layout import CONFIG, FINDINGS, LOG, RECORD, RESULTS, client_folder, stored_record
 from fed.runs.method import Method
 from fed.runs.run import Runner
 from fed.runs.simulation import Simulation
@@ -128,16 +129,16 @@ class SiteRun:
             return
         if record.get("role") != "site" or any((folder / name).exists() for name in (RESULTS, *record["methods"])):
             raise UserError(f"{folder} holds another run than the server's; pass another --output-dir")
-        for name in (LOG, CONFIG, RECORD):
+        for name in (LOG, CONFIG, IMAGES, FINDINGS, RECORD):
             (folder / name).unlink(missing_ok=True)
 
 
 def site_federation(cfg: CfgNode, title: str, dataset: Any, site: str, terms: Mapping[str, Any]) -> Federation:
     """A federation whose only client is this site, built as in a simulation and relabelled by the run's class list."""
-    labels = {spelling_key(name): label for label, name in enumerate(terms["classes"])}
+    number_of = numbering(terms["classes"])
 
     def read(items: Sequence[Datum]) -> list[Example]:
-        return read_examples(replace(item, label=labels[spelling_key(item.classname)]) for item in items)
+        return read_examples(replace(item, label=cast(int, number_of(item.classname))) for item in items)
 
     classes = Classes(tuple(terms["classes"]), cfg.DATASET.TEMPLATE or DatasetBase.template)
     val = [] if val_is_test(dataset) else read(dataset.val)

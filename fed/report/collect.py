@@ -1,5 +1,6 @@
 """Finds finished runs, and gathers each row's seeds."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from fed.runs.layout import CONFIG, DEFAULTS, RECORD, RESULTS
-from fed.settings.stages import VARY_BY_SEED, differences, of_row, without_code
-from fed.settings.values import Values, as_stored, method_node
+from fed.settings.stages import HASHES, VARY_BY_SEED, differences, of_row, without_code
+from fed.settings.values import Values, as_stored, method_node, spelt
 from fed.settings.yaml_files import read_yaml
 from fed.utils.errors import UserError
 from fed.utils.files import read_json
+
+_IN_A_TITLE = {"PROTOCOL", "TEST.SPLIT"}  # runs that differ in these go into different tables
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,18 @@ class RunRow:
     def settings(self) -> Values:
         """The run's settings that this row depends on."""
         return self._of_row(without_code(self.record["settings"]))
+
+    @property
+    def keys(self) -> Values:
+        """The config keys of this row that were set, apart from the seed."""
+        return {key: value for key, value in self.settings.items() if key not in (*HASHES, *VARY_BY_SEED)}
+
+    def keys_unlike(self, other: "RunRow") -> list[str]:
+        """Those that differ between the two rows. A run stores no key at its default, but its config has it."""
+        return [key for key in self.keys | other.keys if self.value_of(key) != other.value_of(key)]
+
+    def value_of(self, key: str) -> Any:
+        return self.keys[key] if key in self.keys else as_stored({key: self.values.get(key)})[key]
 
     def revisions_since(self, other: "RunRow") -> str:
         """How the code or the defaults behind the other's row differ from this one's; empty if they do not."""
@@ -72,7 +87,7 @@ class Series:
     runs: list[RunRow] = field(default_factory=list)
 
     def add(self, run: RunRow) -> None:
-        """Refuses a run with other settings. A seed that is there already counts once."""
+        """Refuses a run with other images or weights. A seed that is there already counts once."""
         if twin := next((one for one in self.runs if one.results["seed"] == run.results["seed"]), None):
             self._require_alike(twin, run, ignored=())
             return
@@ -108,13 +123,14 @@ class Collected:
 
 def collect(paths: Sequence[Path]) -> Collected:
     """Each path is a benchmark's index, a run folder, or a folder with run folders anywhere below it."""
-    found: dict[tuple[str, str], list[Series]] = {}  # by dataset and label: one for each version of the method
+    found: dict[tuple[str, str], list[Series]] = {}  # by dataset and label: one for each setting and version
     titles, notes = [], []
 
     def add(label: str, run: RunRow, **about: Any) -> None:
         dataset = run.results["dataset"]
         versions = found.setdefault((dataset, label), [])
-        if not (alike := [series for series in versions if not run.revisions_since(series.runs[0])]):
+        alike = [one for one in versions if not (run.keys_unlike(one.runs[0]) or run.revisions_since(one.runs[0]))]
+        if not alike:
             versions += (alike := [Series(label, dataset, **about)])
         alike[0].add(run)
 
@@ -138,8 +154,19 @@ def collect(paths: Sequence[Path]) -> Collected:
                 add(run.row, run)
     if not found:
         raise UserError(f"there is no finished run in {', '.join(map(str, paths))}; finish one first")
-    notes += [note for versions in found.values() if versions[1:] for note in _numbered(versions)]
+    notes += [note for versions in found.values() for note in _told_apart(versions)]
     return Collected("; ".join(titles) or "Results", list(chain(*found.values())), notes)
+
+
+def _told_apart(variants: list[Series]) -> list[str]:
+    """Label the variants of one row by the keys in which they differ, and by version. Returns notes on the versions."""
+    runs = [series.runs[0] for series in variants]
+    keys = sorted({key for run in runs for key in run.keys_unlike(runs[0])} - _IN_A_TITLE)
+    by_label = defaultdict(list)
+    for series, run in zip(variants, runs, strict=True):
+        series.label += f" ({spelt({key: run.value_of(key) for key in keys})})" if keys else ""
+        by_label[series.label, run.results["protocol"], run.results["split"]].append(series)
+    return [note for versions in by_label.values() if versions[1:] for note in _numbered(versions)]
 
 
 def _numbered(versions: list[Series]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any
 from pylatexenc.latexencode import RULE_DICT, UnicodeToLatexConversionRule, UnicodeToLatexEncoder
 from tabulate import tabulate
 
-from fed.evaluation.table import heading
+from fed.evaluation.table import ALL, heading
 from fed.report.tables import Figure, Table
 from fed.utils.text import no_formula
 
@@ -48,7 +48,7 @@ def as_records(tables: Sequence[Table]) -> list[dict[str, Any]]:
             "dataset": table.dataset,
             **{fact: line.series.runs[0].results[fact] for fact in ("backbone", "protocol", "split")},
             "method": line.series.label,
-            "column": column,
+            "column": "all" if column == ALL else column,
             "seeds": len(line.series.runs),
             "mean": figure.mean,
             "sample_sd": figure.deviation,

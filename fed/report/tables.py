@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
+from fed.evaluation.table import accuracies, counts, heading
 from fed.report.collect import Collected, RunRow, Series
 from fed.report.published import published
 from fed.settings.values import spelt
@@ -89,7 +90,9 @@ def _table(dataset: str, part: str, about: str, rows: list[Series]) -> Table:
                 "then run again with another --output-dir."
             )
     if part == dataset:
-        notes += _unlike_clients(rows)
+        notes += _unlike_clients(rows) + _unlike_test_images(rows)
+        if sizes := counts(rows[0].runs[0].results):
+            notes.append(f"Images: {', '.join(f'{heading(column)} {size:,}' for column, size in sizes.items())}.")
         notes += [note for series in rows for run in series.runs for note in run.results["notes"]]
         notes += [_choice(series) for series in rows if series.chosen]
     name = part if part == dataset else f"{part}, trained with the others"
@@ -98,7 +101,7 @@ def _table(dataset: str, part: str, about: str, rows: list[Series]) -> Table:
 
 def _line(series: Series, dataset: str, paper: dict[str, float]) -> Line:
     scores, figures = [_scores(run, dataset) for run in series.runs], {}
-    for column in scores[0]:
+    for column in [column for column in scores[0] if all(column in one for one in scores)]:
         values, theirs = [one[column] for one in scores], paper.get(column)
         gap = 0 if theirs is None else round(abs(fmean(values) - theirs), 2)
         is_off = series.within is not None and gap > series.within
@@ -119,6 +122,16 @@ def _unlike_clients(rows: list[Series]) -> list[str]:
     return notes
 
 
+def _unlike_test_images(rows: list[Series]) -> list[str]:
+    """A note if two runs were scored on different images. Under BRFL that is so by design, from seed to seed."""
+    runs = [run for series in rows for run in series.runs if "scored_images" in run.results]
+    for run in runs:
+        is_by_design = run.results["protocol"] == "BRFL" and run.results["seed"] != runs[0].results["seed"]
+        if run.results["scored_images"] != runs[0].results["scored_images"] and not is_by_design:
+            return [f"The test images of {run.folder} differ from those of {runs[0].folder}."]
+    return []
+
+
 def _choice(series: Series) -> str:
     diverged = sum(trial["score"] is None for trial in series.trials)
     among = f" Of {len(series.trials)} candidates, {diverged} diverged." if diverged else ""
@@ -127,4 +140,4 @@ def _choice(series: Series) -> str:
 
 def _scores(run: RunRow, dataset: str) -> dict[str, float]:
     results = run.results
-    return (results["methods"] if dataset == results["dataset"] else results["datasets"][dataset])[run.row]
+    return accuracies(results, run.row) if dataset == results["dataset"] else results["datasets"][dataset][run.row]

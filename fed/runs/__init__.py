@@ -6,6 +6,7 @@ Start with `run`, which is given a `backend`. `simulation` is the back end whose
 # The modules that other packages may import.
 __all__ = [
     "backend",
+    "cache",
     "catalogue",
     "coop_checkpoints",
     "folder",

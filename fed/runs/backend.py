@@ -39,6 +39,9 @@ class Backend(Protocol):
     def resume(self, folder: Path) -> None:
         """Take over what an earlier attempt in this folder has settled about the clients."""
 
+    def check_data(self, folder: Path) -> None:
+        """Report what is amiss in the user's own data, on the terminal and in a file in this folder."""
+
     def joined(self, folder: Path) -> AbstractContextManager[dict[str, Any]]:
         """Bring the clients together for this block. It gives their part of the run's record."""
 

@@ -1,6 +1,7 @@
 """Taking a folder for one run: locking it, checking that it holds no other, and starting its files."""
 
 import logging
+import tempfile
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -9,7 +10,11 @@ from typing import Any
 import filelock
 from yacs.config import CfgNode
 
-from fed.runs.identity import changes_since, defaults_of
+from fed.data.sides import read_list
+from fed.evaluation.federation import Federation
+from fed.evaluation.scoring_client import SCORES
+from fed.runs.backend import Backend
+from fed.runs.identity import changes_of, defaults_of, hashes_of
 from fed.runs.layout import CONFIG, DEFAULTS, LOG, RECORD, RESULTS, stored_record
 from fed.settings.stages import is_code
 from fed.settings.values import Values
@@ -29,7 +34,23 @@ def locked(folder: Path) -> AbstractContextManager[object]:
     except filelock.Timeout:
         raise UserError(f"another run is using {folder}; wait for it, or set another OUTPUT_DIR") from None
     except OSError as error:
-        raise UserError(f"cannot write to {folder} ({error.strerror}); set another OUTPUT_DIR") from error
+        raise _unwritable(folder, error) from error
+
+
+def check_writable(folder: Path) -> None:
+    """Give the refusal that `locked` would, without making the folder."""
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    if (folder / _LOCK).exists():
+        with locked(folder):
+            return
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise _unwritable(folder, error) from error
+
+
+def _unwritable(folder: Path, error: OSError) -> UserError:
+    return UserError(f"cannot write to {folder} ({error.strerror}); set another OUTPUT_DIR")
 
 
 def is_in_use(folder: Path) -> bool:
@@ -43,16 +64,33 @@ def is_in_use(folder: Path) -> bool:
         return False
 
 
-def check_folder(folder: Path, cfg: CfgNode, settings: Values, methods: Iterable[str], hosted: bool) -> None:
+def check_folder(folder: Path, backend: Backend, hosted: bool) -> None:
     """Refuse a folder that holds a run with other settings, or another program's files that we would overwrite.
 
     `hosted` says that we run inside CoOp's train.py.
     """
     if stored_record(folder):
-        if changes := changes_since(folder, cfg, settings):
+        if changes := changes_of(folder, backend):
             raise UserError(f"{folder} holds a run with other settings ({changes}); set another OUTPUT_DIR")
-    elif name := _foreign_file(folder, methods, hosted):
+    elif name := _foreign_file(folder, [method.name for method in backend.methods], hosted):
         raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")
+
+
+def has_scored_copies(folder: Path, dealt: Federation, screened: Federation) -> bool:
+    """Whether the folder holds a run of the first release on these images, which scored some that are now left out."""
+    record = stored_record(folder)
+    if not record or read_list(folder) or dealt is screened:
+        return False
+    return hashes_of(dealt).items() <= record["settings"].items() and hashes_of(screened) != hashes_of(dealt)
+
+
+def set_scores_aside(folder: Path, screened: Federation) -> None:
+    """Have the run scored again. Its training stays, and its earlier results are kept under another name."""
+    for file in [*folder.rglob(SCORES.format("*")), *folder.glob(RESULTS)]:
+        file.replace(file.with_name(f"with-copies-{file.name}"))
+    record = stored_record(folder)
+    write_json(folder / RECORD, record | {"settings": record["settings"] | hashes_of(screened)})
+    log.warning(f"The run in {folder} scored copies of other images. It is scored again without them.")
 
 
 def adopt_code(folder: Path, cfg: CfgNode, settings: Values) -> None:

@@ -18,6 +18,7 @@ from fed.settings.stages import BACKBONE, TEST_IMAGES, TRAINING_IMAGES, VARY_BY_
 from fed.settings.values import Values, as_stored, changed, flatten, method_node, names
 from fed.settings.yaml_files import read_yaml
 from fed.utils.hashing import digest
+from fed.utils.text import a_few
 
 _PATHS = engine_keys(lambda option: option.names_content)
 
@@ -74,6 +75,15 @@ def changes_since(folder: Path, cfg: CfgNode, settings: Values, part: Callable[[
     if DEFAULTS not in stored_record(folder):  # the first release recorded no code
         settings = without_code(settings)
     return differences(part(stored_settings(folder, cfg)), part(settings), default_values())
+
+
+def changes_of(folder: Path, backend: Backend) -> str:
+    """How the back end's run differs from the one in `folder`, its sites' names included; empty if it does not."""
+    there = {about["site"] for about in stored_record(folder)["clients"].values()} - {""}
+    here = {client.site for client in backend.federation.clients.values()} - {""}
+    if backend.datasets and there - here and here - there:  # a server has no datasets, and keeps its run's sites
+        return f"the site {a_few(sorted(there - here))} there is {a_few(sorted(here - there))} here"
+    return changes_since(folder, backend.cfg, current_settings(backend))
 
 
 def _bearing(cfg: CfgNode) -> Values:

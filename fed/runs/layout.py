@@ -8,6 +8,7 @@ from fed.utils.files import read_json
 RECORD, CONFIG, RESULTS, LOG = "run.json", "config.yaml", "results.json", "log.txt"
 PRESETS = "presets"  # the record's entry for the edition of the shipped presets; the first release wrote none
 DEFAULTS = "defaults"  # its entry for the keys at their defaults. A record without it knows no code either
+FINDINGS = "data-check.csv"
 EVENTS = "tensorboard"
 CHECKPOINT = "checkpoint.safetensors"  # in the folder of each method
 

@@ -12,6 +12,9 @@ from fed.settings.stages import code_key
 from fed.settings.values import Values, names, node
 from fed.testtime.hook import Hook
 from fed.utils.code import code_hash
+from fed.utils.errors import unknown
+
+_MODES = "federated", "local", "centralised"
 
 
 def trainer_names(cfg: CfgNode) -> list[str]:
@@ -26,7 +29,8 @@ def trainer_names(cfg: CfgNode) -> list[str]:
 
 def usual_mode(cfg: CfgNode, name: str) -> str:
     """The trainer's mode under this protocol, if FED.MODE is not set."""
-    mode = TRAINER_REGISTRY.get(name).mode
+    if (mode := TRAINER_REGISTRY.get(name).mode) not in _MODES:
+        raise unknown(f"{name}.mode", str(mode), _MODES)
     return "local" if mode == "centralised" and cfg.PROTOCOL in CLIENTS_WITH_OWN_CLASSES else mode
 
 

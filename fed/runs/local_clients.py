@@ -54,7 +54,7 @@ class LocalClients:
         """
         method = Method(cfg, name, trainer_of(cfg, name, clip, federation.pooled()[0].names))
         clients = cls(cfg, method, federation, features)
-        batch = features.batch([federation.test_sets()[0][0].picture])
+        batch = features.batch([next(filter(None, federation.test_sets()))[0].picture])
         for classes in progress(f"Checking {method.name}", "class list", federation.class_lists(), delay=2):
             method.pool.try_out(classes, batch)
             clip.budget.retrying(partial(clients.check_adapters, classes))

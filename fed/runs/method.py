@@ -52,12 +52,13 @@ class Method:
     ) -> None:
         self._cfg, self._make_pool, self.trainer = cfg, make_pool, trainer
         self.node = trainer.config_node()
-        self.trains = any(parameter.requires_grad for parameter in trainer.parameters())
+        learns_from_sums = overrides(trainer, Trainer, "summarise")
+        self.takes_steps = not learns_from_sums and any(parameter.requires_grad for parameter in trainer.parameters())
+        self.trains = self.takes_steps or learns_from_sums
         self.mode = mode_of(cfg, name) if self.trains else "centralised"
         title = title or trainer.trains_as or name
         self.name = _row_name(title, self.mode, usual_mode(cfg, name)) if self.trains else name
 
-        self.takes_steps = self.trains and not overrides(trainer, Trainer, "summarise")
         self.prox_mu = cfg.FED.PROX_MU if self.mode == "federated" and self.takes_steps else 0.0
         self.lr = learning_rate_of(cfg, trainer)
         self.usual_rounds, self.rounds = usual_rounds(cfg, name), rounds_of(cfg, name)
@@ -94,6 +95,7 @@ class Method:
             fraction=cfg.FED.FRACTION if self.mode == "federated" and self.takes_steps else 1.0,
             checkpoint_seconds=cfg.FED.CHECKPOINT_SECONDS,
             all_start=self.trainer.first_round_needs_all,
+            by_client=cfg.FED.SCHEDULE == "client",
         )
 
     def code_of(self, row: Row) -> str:

@@ -22,9 +22,9 @@ from fed.testtime.hook import Hook
 from fed.utils.files import cache_root
 
 
-def backbone_of(cfg: CfgNode, name: str) -> Backbone:
+def backbone_of(cfg: CfgNode, name: str, as_first_released: bool = False) -> Backbone:
     """Load the CLIP called `name`, with the device, precision and memory limit that the config sets."""
-    return load_backbone(name, cfg.USE_CUDA, cfg.MODEL.PRECISION, cfg.DATALOADER.MEMORY_GB)
+    return load_backbone(name, cfg.USE_CUDA, cfg.MODEL.PRECISION, cfg.DATALOADER.MEMORY_GB, as_first_released)
 
 
 def features_of(cfg: CfgNode, clip: Backbone) -> ImageFeatures:

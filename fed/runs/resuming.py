@@ -1,4 +1,4 @@
-"""Lets a command find the run that it began, where its config alone would give another seed or other rates."""
+"""Lets a command find the run that it began, where its config alone would give another seed, rates or split."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -8,10 +8,13 @@ from typing import TypeVar
 from yacs.config import CfgNode
 
 from fed.runs.backend import Backend
+from fed.runs.dealing import can_give_sides, has_own_folders
 from fed.runs.identity import current_settings, locate
 from fed.runs.layout import PRESETS, stored_record
+from fed.runs.reuse import Source
 from fed.settings.stages import HASHES, without_code
 from fed.settings.values import Values, changed, flatten
+from fed.utils.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -22,17 +25,20 @@ AnyBackend = TypeVar("AnyBackend", bound=Backend)
 
 
 def backend_for(
-    make_config: Callable[[Collection[str]], CfgNode], make_backend: Callable[[CfgNode], AnyBackend]
+    make_config: Callable[[Collection[str]], CfgNode],
+    make_backend: Callable[[CfgNode], AnyBackend],
+    source: Source | None = None,
 ) -> AnyBackend:
     """A command's back end. The run's folder is known only once the data is read, so it may be made twice.
 
-    It takes the seed that an earlier attempt drew, and the first release's rates if that release began the run.
+    It takes the seed and the split of an earlier attempt, and the first release's rates if that release began the run.
 
     Args:
         make_config: resolves the command's config, given the keys to leave out of a shipped preset.
         make_backend: makes the back end from a config.
+        source: an earlier run whose training it takes.
     """
-    asked = make_config(())
+    asked = _with_earlier_split(make_config(()), source or Source())
     backend = make_backend(asked)
 
     def placed(cfg: CfgNode) -> tuple[CfgNode, Path]:
@@ -40,7 +46,7 @@ def backend_for(
         record = stored_record(folder) if asked.SEED < 0 else {}
         return changed(cfg, {"SEED": record["settings"]["SEED"]}) if record else cfg, folder
 
-    cfg, _ = placed(backend.cfg)
+    cfg, own_folder = placed(backend.cfg)
     now, then = flatten(backend.cfg), flatten(make_config(_ADDED))
     if rates := {key: then[key] for key in _ADDED if then[key] != now[key]}:
         as_first, folder = placed(changed(backend.cfg, rates))
@@ -50,8 +56,31 @@ def backend_for(
                 f"{folder} holds a run of the first release, which keeps the rates in its config.yaml. "
                 "For today's preset, move that folder away or set another OUTPUT_DIR."
             )
-            cfg = as_first
+            cfg, own_folder = as_first, folder
+    stored = stored_record(own_folder).get("settings", backend.data_hashes)
+    if backend.datasets and not backend.data_hashes.items() <= stored.items():
+        cfg = _with_split_of(own_folder, cfg)
     return backend if cfg == backend.cfg else make_backend(cfg)
+
+
+def _with_earlier_split(cfg: CfgNode, source: Source) -> CfgNode:
+    """Images keep the sides that they had in the run whose weights this one takes, or else in its own folder."""
+    if given := cfg.DATASET.SPLIT_FROM:
+        if not can_give_sides(Path(given).expanduser(), cfg):
+            raise UserError(
+                f"DATASET.SPLIT_FROM {given} holds no run that tells these images' sides; name one that does"
+            )
+        return cfg
+    for earlier in filter(None, (source.model_dir, cfg.RESUME, cfg.MODEL.INIT_WEIGHTS, cfg.OUTPUT_DIR)):
+        cfg = _with_split_of(Path(earlier).expanduser(), cfg)
+    return cfg
+
+
+def _with_split_of(run: Path, cfg: CfgNode) -> CfgNode:
+    is_open = (
+        not cfg.DATASET.SPLIT_FROM and has_own_folders(flatten(cfg)) and stored_record(run).get("role") != "server"
+    )
+    return changed(cfg, {"DATASET.SPLIT_FROM": str(run.absolute())}) if is_open and can_give_sides(run, cfg) else cfg
 
 
 def _keys(settings: Values) -> Values:

@@ -11,7 +11,7 @@ from fed.clip.weights import absolute_name, openai_model
 from fed.evaluation.table import closing_lines, table
 from fed.federation.loop import Round, run_rounds
 from fed.runs.backend import Backend
-from fed.runs.folder import adopt_code, begin_folder, check_folder, locked
+from fed.runs.folder import adopt_code, begin_folder, check_folder, check_writable, locked
 from fed.runs.identity import backbone_title, current_settings, defaults_of, locate
 from fed.runs.layout import DEFAULTS, EVENTS, LOG, PRESETS, RESULTS, has_all_results
 from fed.runs.method import Method, all_rows
@@ -66,6 +66,12 @@ class Runner:
             if source.eval_only and method not in self._reuse.copied and not method.is_trained(self.folder):
                 raise UserError(f"--eval-only found no trained {method.name}; pass its run folder as --model-dir")
 
+    def rehearse(self) -> None:
+        """Give the refusals and notices that `execute` would begin with. It writes only the findings on the data."""
+        check_writable(self.folder)
+        with self._messages.listening():
+            self._check_folder_and_data()
+
     def execute(self) -> Results:
         """Do whatever the run folder lacks, and print the table."""
         with locked(self.folder), self.opened():
@@ -77,12 +83,8 @@ class Runner:
         backend, folder, log_file = self.backend, self.folder, self.folder / LOG
         with self._messages.listening(), ExitStack() as stack:
             backend.resume(folder)
-            method_names = [method.name for method in backend.methods]
-            settings = current_settings(backend)
-            check_folder(folder, backend.cfg, settings, method_names, hosted=self._host_log is not None)
-            adopt_code(folder, backend.cfg, settings)
-            for notice in self._notices:
-                log.warning(notice)
+            self._check_folder_and_data()
+            adopt_code(folder, backend.cfg, current_settings(backend))
             about_clients = stack.enter_context(backend.joined(folder))
             begin_folder(folder, backend.cfg, self._record() | about_clients | extra_record)
             if not (self._host_log and self._host_log.resolve() == log_file.resolve()):
@@ -101,6 +103,12 @@ class Runner:
         log.info(f"{table(results)}\nRun folder: {self.folder}")
         log.debug(closing_lines(results))
         return results
+
+    def _check_folder_and_data(self) -> None:
+        check_folder(self.folder, self.backend, hosted=self._host_log is not None)
+        for notice in self._notices:
+            log.warning(notice)
+        self.backend.check_data(self.folder)
 
     def _compute(self, tracker: Tracker) -> Results:
         backend = self.backend
@@ -137,6 +145,8 @@ class Runner:
             PRESETS: 2,
             **self._titles(),
             "backbone_source": absolute_name(self.backend.backbone),
+            "preprocessing": self.backend.clip.preprocessing,
+            "activation": self.backend.clip.activation,
             "methods": {method.name: method.node for method in self.backend.methods},
         }
 

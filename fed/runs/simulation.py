@@ -14,14 +14,21 @@ from fed.clip.features import ImageFeatures
 from fed.clip.precision import slow_precision
 from fed.data.dataset import DatasetBase
 from fed.data.images import Picture
-from fed.data.loading import Loader, load_dataset, load_datasets
+from fed.data.loading import Loader, load_dataset
+from fed.data.sides import read_list, write_list
 from fed.data.streams import Example
 from fed.evaluation.federation import Federation
-from fed.evaluation.protocols import make_federation, with_sites_as_clients
+from fed.evaluation.protocols import is_pooled
+from fed.evaluation.screening import screened
 from fed.federation.loop import Round
 from fed.federation.messages import Transport
 from fed.runs.backend import Watch
+from fed.runs.data_check import DataCheck
+from fed.runs.dealing import deal
+from fed.runs.folder import has_scored_copies, set_scores_aside
 from fed.runs.identity import backbone_title, clients_record, hashes_of, with_seed
+from fed.runs.layout import stored_record
+from fed.runs.layout_check import check_levels
 from fed.runs.lineup import check_config, mode_of, trainer_names
 from fed.runs.local_clients import LocalClients
 from fed.runs.method import Method
@@ -32,15 +39,13 @@ from fed.runs.resuming import backend_for
 from fed.runs.reuse import Source
 from fed.runs.run import Runner
 from fed.settings.config import resolve
-from fed.settings.values import changed
+from fed.utils.hashing import digest
 from fed.utils.log import Log
 from fed.utils.stopwatch import Stopwatch
 
 log = logging.getLogger(__name__)
 
 ClientsMaker = Callable[[CfgNode, str, Backbone, ImageFeatures, Federation], LocalClients]  # given a trainer's name
-
-_WHOLE_DATASET = {"DATASET.NUM_SHOTS": -1, "DATASET.SUBSAMPLE_CLASSES": "all"}
 
 
 class Simulation:
@@ -56,7 +61,9 @@ class Simulation:
         make_clients: ClientsMaker = LocalClients.of_trainer,
     ) -> None:
         self.cfg, self.backbone, self.clip = cfg, backbone, clip
-        self.datasets, self.federation = datasets, federation
+        self.datasets, self._dealt = datasets, federation
+        federation, left_out = screened(federation, datasets, cfg.TEST.SPLIT, is_pooled(cfg), _trained_before(cfg))
+        self.federation, self._data_check = federation, DataCheck(datasets, self._dealt, left_out, is_pooled(cfg))
         self.title = "+".join(dict.fromkeys(client.dataset for client in federation.clients.values()))
         self.data_hashes = hashes_of(federation)
         self._features = features_of(cfg, clip)
@@ -70,19 +77,24 @@ class Simulation:
     ) -> "Simulation":
         """Read the data and the backbone that the config names, and deal the images to clients."""
         check_config(cfg)
-        cfg = with_seed(cfg)
-        datasets = load_datasets(cfg, cfg.DATASET.NAME, loader)
-        targets = load_datasets(changed(cfg, _WHOLE_DATASET), cfg.DATASET.TARGETS, loader)
-        first = next(iter(datasets.values()))
-        cfg = with_sites_as_clients(cfg, first)
-        backbone = cfg.MODEL.BACKBONE.NAME or getattr(first, "default_backbone", DatasetBase.default_backbone)
-        clip = backbone_of(cfg, backbone)
         centralised = all(mode_of(cfg, name) == "centralised" for name in trainer_names(cfg))
-        federation = make_federation(cfg, datasets, targets, centralised)
-        return cls(cfg, backbone, clip, datasets | targets, federation, make_clients)
+        cfg, datasets, federation = deal(with_seed(cfg), centralised, loader)
+        first = next(iter(datasets.values()))
+        backbone = cfg.MODEL.BACKBONE.NAME or getattr(first, "default_backbone", DatasetBase.default_backbone)
+        return cls(cfg, backbone, backbone_of(cfg, backbone), datasets, federation, make_clients)
 
     def resume(self, folder: Path) -> None:
-        """Nothing to take over: the config and the data give the same clients every time."""
+        """The config and the data give the same clients every time. Only the first release scored other images."""
+        if has_scored_copies(folder, self._dealt, self.federation):
+            set_scores_aside(folder, self.federation)
+
+    def check_data(self, folder: Path) -> None:
+        """Refuse a folder whose levels seem swapped, unless the run has begun, and report what else is amiss."""
+        for title, dataset in self.datasets.items():
+            is_guessed = isinstance(dataset, DatasetBase) and dataset.has_guessed_sites
+            if is_guessed and not stored_record(folder):
+                check_levels(title, dataset, self.clip, self._features)
+        self._data_check.report(folder)
 
     @contextmanager
     def joined(self, folder: Path) -> Iterator[dict[str, Any]]:
@@ -95,6 +107,8 @@ class Simulation:
         )
         for notice in slow_precision(self.cfg.MODEL.PRECISION, self.clip.device):
             log.warning(notice)
+        if self._data_check.images and not read_list(folder):
+            write_list(folder, self._data_check.images)
         yield clients_record(self.federation)
 
     def encode(self, stopwatch: Stopwatch) -> None:
@@ -124,7 +138,10 @@ class Simulation:
 
     def facts(self, measured: Measured) -> Results:
         clients = self.federation.clients
+        scored = {example.picture.fingerprint for examples in self.federation.test_sets() for example in examples}
         return {
+            "notes": self._data_check.notes,
+            "scored_images": digest(sorted(scored)),
             "images_encoded": self._features.computed,
             "device": str(self.clip.device),
             "official_split": self.cfg.PROTOCOL != "BRFL" and not unofficial(self.datasets),
@@ -143,8 +160,14 @@ def simulated_run(
     """A checked run, ready to execute, from the values that the user has `chosen` and a preset."""
     messages, stopwatch = messages or Log(), Stopwatch()
     with messages.listening(), stopwatch.timing("set-up"):
-        backend = backend_for(lambda keys: resolve(chosen, preset, left_out=keys), Simulation.load)
+        backend = backend_for(lambda keys: resolve(chosen, preset, left_out=keys), Simulation.load, source)
     return Runner(backend, chosen, source, messages=messages, stopwatch=stopwatch)
+
+
+def _trained_before(cfg: CfgNode) -> set[str]:
+    """The fingerprints of the training images of the earlier run whose split this one keeps."""
+    earlier = read_list(Path(cfg.DATASET.SPLIT_FROM).expanduser()) if cfg.DATASET.SPLIT_FROM else []
+    return {image.fingerprint for image in earlier if image.side == "train"}
 
 
 def _pictures(image_sets: Iterable[Sequence[Example]]) -> list[Picture]:

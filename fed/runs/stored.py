@@ -77,8 +77,16 @@ class StoredRun:
         at_site = [name for name, about in clients.items() if about["site"] == composed(asked)]
         if at_site[1:]:
             raise UserError(f"the site {asked!r} has the clients {a_few(at_site)}; name one by its number")
-        if found := at_site or [name for name in clients if name.lstrip("0") == asked.lstrip("0")]:
-            return found[0]
+        if at_site:
+            return at_site[0]
+        number = asked.lstrip("0")
+        numbered = {name: [name, about["site"] or name] for name, about in clients.items()}
+        alike = [name for name, spellings in numbered.items() if number in (one.lstrip("0") for one in spellings)]
+        if alike[1:]:
+            meanings = " or ".join(f"the site {clients[name]['site']!r}" for name in alike[:2])
+            raise UserError(f"the client {asked} could be {meanings}; give the site's name in full")
+        if alike:
+            return alike[0]
         raise UserError(f"the run has no client {asked!r}; pass --client with {self.choice_of_clients()}")
 
     def choice_of_clients(self) -> str:

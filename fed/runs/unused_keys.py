@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from yacs.config import CfgNode
 
 from fed.evaluation.protocols import CLIENTS_WITH_OWN_CLASSES
+from fed.runs.dealing import has_own_folders
 from fed.runs.method import Method
-from fed.settings.dataset_names import FOLDER_DATASET, without_paths
 from fed.settings.keys import all_options, engine_keys
 from fed.settings.options import Stage
 from fed.settings.registry import SERVER_REGISTRY
@@ -23,7 +23,6 @@ def unused_key_notices(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Me
     nodes = [*(method.node for method in methods if method.trains), *(adapter.config_node() for adapter in adapters)]
     is_brfl, by_domain = cfg.PROTOCOL == "BRFL", cfg.FED.PARTITION == "domain"
     is_dealt = cfg.PROTOCOL == "official" and bool(cfg.FED.PARTITION or modes - {"centralised"})
-    has_own_data = any(FOLDER_DATASET in without_paths(listed) for listed in (cfg.DATASET.NAME, cfg.DATASET.TARGETS))
     follows_named = f"only {cfg.TRAINER.NAME} would use it, and that is not among TRAINER.ROWS"
     is_named_a_row = any(method.is_named for method in methods)
     reasons = {  # by the start of a key: whether it is read, and if not, why
@@ -49,7 +48,7 @@ def unused_key_notices(cfg: CfgNode, chosen: Iterable[str], methods: Sequence[Me
         **dict.fromkeys(_keys_of(Stage.ADAPTING), (adapters, "no adapter runs")),
         "DATALOADER.TRAIN_X.DROP_LAST": (not cfg.FED.TRAINER, "Dassl's own loader feeds FED.TRAINER"),
         "BRFL.": (is_brfl, "the protocol is not BRFL"),
-        **dict.fromkeys(_keys_of(Stage.READING), (has_own_data, "it is for your own folders and tables")),
+        **dict.fromkeys(_keys_of(Stage.READING), (has_own_folders(values), "it is for your own folders and tables")),
     }
     notices = []
     if "INPUT.TRANSFORMS" in chosen and "normalize" not in cfg.INPUT.TRANSFORMS:

@@ -9,7 +9,7 @@ from typing import Any
 
 from yacs.config import CfgNode
 
-from fed.settings.dassl_keys import DASSL_OPTIONS, refuse_unhonoured
+from fed.settings.dassl_keys import DASSL_OPTIONS, is_for_dassls_trainers, refuse_unhonoured
 from fed.settings.dataset_names import dataset_entries, registered_name
 from fed.settings.keys import PROTOCOL_VALUES, all_options, default_values
 from fed.settings.options import Option
@@ -33,7 +33,8 @@ def resolve(
     """
     options = all_options()
     refuse_unhonoured(dassl_values(chosen))
-    chosen = {key: _typed(key, value, options) for key, value in chosen.items() if key not in DASSL_OPTIONS}
+    unread = {key for key in chosen if key in DASSL_OPTIONS or (key not in options and is_for_dassls_trainers(key))}
+    chosen = {key: _typed(key, value, options) for key, value in chosen.items() if key not in unread}
     for key, flag in (("TRAINER.NAME", "--trainer"), ("DATASET.NAME", "--dataset")):
         if not names(chosen.get(key, "")):
             raise UserError(f"{key} is not set; pass {flag} with a name from `fedprompt list`")
@@ -58,6 +59,7 @@ def resolve(
     of_method |= merged(_for_backbone(preset_file, settled["MODEL.BACKBONE.NAME"]))
     beneath = defaults | PROTOCOL_VALUES.get(settled["PROTOCOL"], {}) | of_method | of_data
     beneath |= {key: option.default for key, option in options.items() if option.yielding_key(key) in chosen}
+    beneath["TRAINER.ROWS"] = _with_subclass(beneath["TRAINER.ROWS"], trainer)
     values = beneath | chosen
     values["DATASET.NAME"] = ",".join(datasets)
     values["DATASET.TARGETS"] = ",".join(dataset_entries(values["DATASET.TARGETS"], host_datasets))
@@ -84,6 +86,12 @@ def presets(trainer: Any) -> dict[str, Path]:
         if found := shipped("trainers", vars(base).get("presets_from", base.__name__)):
             return {stem: path for stem, path in found.items() if "." not in stem}
     return {}
+
+
+def _with_subclass(rows: str, trainer: type) -> str:
+    """A preset's rows, with the named trainer in the place of the one that it extends."""
+    nearest = next((base.__name__ for base in trainer.__mro__ if base.__name__ in names(rows)), None)
+    return ",".join(trainer.__name__ if row == nearest else row for row in names(rows))
 
 
 def _preset_file(trainer: type, name: str) -> Path | None:

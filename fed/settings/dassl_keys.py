@@ -45,6 +45,10 @@ _NOT_HONOURED = flatten(
         },
     }
 )
+_DASSLS_TRAINERS = (
+    *("MCD", "MME", "CDAC", "SE", "M3SDA", "DAEL", "CROSSGRAD", "CG", "DDAIG", "DAELDG", "DOMAINMIX"),
+    *("ENTMIN", "MEANTEACHER", "MEANTEA", "MIXMATCH", "FIXMATCH"),
+)
 NO_BEARING = {"VERSION": 1, "VERBOSE": True, "TRAIN.PRINT_FREQ": 10, "DATALOADER.TEST.BATCH_SIZE": 32}
 _PRECISIONS = {f"TRAINER.{node}.PREC": "fp16" for node in ("COOP", "COCOOP", "MAPLE")}
 
@@ -62,6 +66,11 @@ DASSL_OPTIONS = {
         _NOT_HONOURED | NO_BEARING | _PRECISIONS | {key: usual[0] for key, usual in _PREPROCESSING.items()}
     ).items()
 }
+
+
+def is_for_dassls_trainers(key: str) -> bool:
+    """Whether the key belongs to one of the trainers that come with Dassl. Any config that it has saved holds those."""
+    return key.startswith(tuple(f"TRAINER.{node}." for node in _DASSLS_TRAINERS))
 
 
 def refuse_unhonoured(given: Values) -> None:

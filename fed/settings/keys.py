@@ -41,7 +41,9 @@ ENGINE_OPTIONS = {
     ),
     "DATASET.TARGETS": _scoring("", simulation_only=True, help="under cross_dataset, the list of datasets to test on"),
     "DATASET.ROOT": _machine("", help="the data folder; by default `$DATA`"),
-    "DATASET.NUM_SHOTS": Option(-1, at_least=0, simulation_only=True, help="training images for each class; -1 is all"),
+    "DATASET.NUM_SHOTS": Option(
+        -1, at_least=0, simulation_only=True, help="training images of each class, over all clients; -1 is all"
+    ),
     "DATASET.SUBSAMPLE_CLASSES": Option(
         "all",
         choices=("all", "base", "new"),
@@ -61,6 +63,12 @@ ENGINE_OPTIONS = {
     ),
     "DATASET.SKIP_UNREADABLE": _own_data(
         False, may_change=True, help="list your unreadable images and go on without them"
+    ),
+    "DATASET.SPLIT_FROM": _own_data(
+        "",
+        may_change=True,
+        help="an earlier run, whose images [keep their sides](datasets.md#the-split). By default, the run that this "
+        "one resumes or takes weights from",
     ),
     "DATALOADER.NUM_WORKERS": _machine(
         4, at_least=0, for_predict=True, help="threads that decode images; with a GPU, also processes that corrupt them"
@@ -120,7 +128,7 @@ ENGINE_OPTIONS = {
     "OPTIM.LR_SCHEDULER": _optimiser(
         "cosine",
         choices=("cosine", "constant", "single_step"),
-        help="it steps by round, whichever clients take part. single_step is Dassl's name for constant",
+        help="`FED.SCHEDULE` says when it steps. single_step is Dassl's name for constant",
     ),
     "OPTIM.WARMUP_EPOCH": _optimiser(-1, at_least=0, help="epochs or rounds of Dassl's warm-up; -1 is none"),
     "OPTIM.WARMUP_TYPE": _optimiser("constant", choices=("constant", "linear"), help="the shape of the warm-up"),
@@ -153,12 +161,24 @@ ENGINE_OPTIONS = {
     "FED.CLIENTS_PER_DOMAIN": _dealing(
         1, at_least=1, simulation_only=True, help="clients for each domain, under that partition"
     ),
+    "FED.SHOTS": _dealing(
+        -1,
+        at_least=1,
+        simulation_only=True,
+        help="training images of each class at each client, drawn after the dealing; -1 is all",
+    ),
     "FED.ALPHA": _dealing(0.01, above=0, help="the Dirichlet concentration; lower is more skewed"),
     "FED.ROUNDS": Option(
         100, at_least=1, in_export=True, help="rounds of training. The last round's model is the one scored"
     ),
     "FED.LOCAL_EPOCHS": Option(1, at_least=1, help="a client's epochs in each round"),
     "FED.FRACTION": Option(1.0, above=0, at_most=1, help="the share of clients drawn each round"),
+    "FED.SCHEDULE": Option(
+        "round",
+        choices=("round", "client"),
+        help="what moves the learning rate along its schedule: every round, or only those in which a client is drawn, "
+        "as in FedTPG's code",
+    ),
     "FED.WEIGHTS": Option(
         "size",
         choices=("size", "equal"),

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cache
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from safetensors.torch import save_file
 from fed import ADAPTER_REGISTRY, TRAINER_REGISTRY, Backbone, Batch, Classes, Datum, Deployed, Prompt, Stream, Trainer
 from fed.cli.main import main
 from fed.clip.features import ImageFeatures, normalised_part
+from fed.data.decoding import check
 from fed.data.images import Picture
+from fed.data.sides import side_of
 from fed.federation.optimisation import Optimisation
 from fed.settings.config import resolve
 from fed.settings.values import nest, node
@@ -58,15 +61,29 @@ def write_backbone(folder: Path, seed: int = 0, **config: Any) -> Path:
 
 
 def write_images(folder: Path, classes: Sequence[str] = CLASSES, each: int = 20, seed: int = 0) -> Path:
-    """Write a folder of `each` images for every class. They are noise around a colour that the class name decides."""
-    rng = np.random.default_rng(seed)
+    """Write a folder of `each` images for every class. They are noise around a colour that the class name decides.
+
+    Half of each class falls on the training side, and a fifth on the validation side.
+    """
+    rng, training, validating = np.random.default_rng(seed), max(1, round(each / 2)), round(each / 5) * (each > 3)
     for name in classes:
         (folder / name).mkdir(parents=True)
         colour = np.random.default_rng(list(name.encode())).uniform(40, 215, 3)
         for number in range(each):
             pixels = np.clip(colour + rng.normal(0, 40, (20, 24, 3)), 0, 255).astype(np.uint8)
-            Image.fromarray(pixels).save(folder / name / f"{number}.png")
+            side = "train" if number < training else "val" if number < training + validating else "test"
+            (folder / name / f"{number}.png").write_bytes(_png_on(side, pixels))
     return folder
+
+
+def _png_on(side: str, pixels: np.ndarray) -> bytes:
+    """The image as a file, with one value after another changed by a grey level until its content gives that side."""
+    for changed in range(pixels.size):
+        Image.fromarray(pixels).save(file := BytesIO(), "PNG", compress_level=1)
+        if side_of(check(file.getvalue(), closely=True).fingerprint) == side:
+            return file.getvalue()
+        pixels.flat[changed] ^= 1
+    raise AssertionError(f"no such image falls on the side {side}")
 
 
 def arguments(images: Path | str, backbone: Path, output: Path, *extra: object, trainer: str = "PromptFL") -> list[str]:

@@ -50,7 +50,8 @@ class TrainerContract(Contract):
             losses.append(model.backward(KNOWN, batch, LABELS).item())
             optimiser.step()
         assert losses[-1] < losses[0] - 1e-3
-        assert all(model.parameters[name].grad is not None for name in model.initial_shared)
+        if not (model.defines("start_round") or model.defines("end_round")):  # which may fill a parameter to upload
+            assert not [name for name in model.initial_shared if model.parameters[name].grad is None]
         assert all(parameter.grad is None for parameter in clip.model.parameters())
         torch.testing.assert_close(clip.model.state_dict(), before, rtol=0, atol=0)
 

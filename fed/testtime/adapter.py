@@ -40,6 +40,10 @@ class Adapter(HasOptions):
         """
         return None
 
+    def why_idle(self, model: Deployed, images: int) -> str:
+        """Why a stream this long would come out unadapted, with the cure; or "". A prediction is then refused."""
+        return ""
+
     def calibrate(self, model: Deployed, features: Tensor, labels: Tensor) -> Tensors:
         """Optionally, compute tensors from the client's training images, which `predict` gets as `model.calibration`.
 

@@ -78,6 +78,9 @@ class Hook:
         for need in sorted(set(self.needs or ()) & set(lacking)):
             raise self._lacks_error(trainer, need)
 
+    def why_idle(self, model: Deployed, images: int) -> str:
+        return self.adapter(self.options).why_idle(model, images)
+
     def calibration(self, model: Deployed, images: Batch, labels: Tensor, *occasion: object) -> Tensors:
         """What the adapter keeps from the training `images` and their `labels`, [N]."""
         model = replace(model, training_images=images)

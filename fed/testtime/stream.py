@@ -38,7 +38,7 @@ class Stream:
     @cached_property
     def features(self) -> Tensor:
         """The images' features, [N, E], of unit length."""
-        return self.encode(self.pictures)
+        return self.batch.features
 
     @cached_property
     def batch(self) -> Batch:

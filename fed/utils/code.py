@@ -1,19 +1,22 @@
 """Knows a user's class by its code, so that no result is reused after an edit. Comments and layout do not count."""
 
 import ast
-import hashlib
 import linecache
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
+from enum import Enum
 from functools import cached_property, partial
+from inspect import isfunction
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from fed.utils.hashing import digest
+from fed.utils.hashing import content_hash, digest
 from fed.utils.imports import imported_files, is_own
+from fed.utils.variables import attributes_of, values_read, with_inner
 
 _held: list[dict[type, str]] = []  # while a block holds the hashes still
 
@@ -68,7 +71,7 @@ class _Source:
         """Those of all its functions."""
         if not self.tree.body:
             return set()
-        return set(map(_bytecode, _with_inner(compile(self._text, self._name, "exec", dont_inherit=True))))
+        return set(map(_bytecode, with_inner(compile(self._text, self._name, "exec", dont_inherit=True))))
 
 
 class _Search:
@@ -77,81 +80,72 @@ class _Search:
     def __init__(self, kind: type) -> None:
         self._package = kind.__module__.partition(".")[0]
         self._sources: dict[str, _Source] = {}
-        self._facts: set[str] = set()
-        self._seen: dict[int, object] = {}
-        self._visit(kind, "")
+        self._known: dict[int, tuple[object, str]] = {}  # each object is kept, so that no other takes its id
+        self._of_kind = self._hash(kind)
 
     def hash(self) -> str:
         trees = {ast.unparse(source.tree) for source in self._sources.values() if source.tree.body}
-        return digest(sorted(trees), sorted(self._facts))
+        return digest(sorted(trees), self._of_kind)
 
-    def _visit(self, value: Any, name: str) -> None:
+    def _hash(self, value: object) -> str:
         if value is None or isinstance(value, bool | int | float | str | bytes):
-            self._facts.add(f"{name} = {value!r}")
-        elif hasattr(type(value), "__array__"):
-            array = value.detach().cpu().double().numpy() if hasattr(value, "detach") else value.__array__()
-            content = str(array.tolist()).encode() if array.dtype == object else array.tobytes()
-            self._facts.add(f"{name} = {hashlib.sha256(content).hexdigest()}")
-        elif id(value) not in self._seen:
-            self._seen[id(value)] = value
-            for part, inner in self._parts(value, name):
-                self._visit(inner, part)
+            return repr(value)
+        if id(value) not in self._known:
+            self._known[id(value)] = value, "itself"  # for a value that refers back to itself
+            self._known[id(value)] = value, digest(self._described(value))
+        return self._known[id(value)][1]
 
-    def _parts(self, value: Any, name: str) -> Iterator[tuple[str, object]]:
-        """What a value holds or refers to, each under a name."""
+    def _described(self, value: Any) -> object:
         if isinstance(value, FunctionType):
-            yield from self._of_function(value)
-        elif isinstance(value, type):
-            yield from self._of_class(value)
-        elif isinstance(value, ModuleType):
-            if self._is_own(vars(value)) and (file := vars(value).get("__file__")):
-                self._read(file)
-        elif isinstance(value, Mapping):
-            yield from ((f"{name}[{key}]", one) for key, one in value.items() if isinstance(key, str | int))
-        elif isinstance(value, list | tuple):
-            yield from ((f"{name}[{at}]", one) for at, one in enumerate(value))
-        elif isinstance(value, set | frozenset):
-            yield from ((name, one) for one in value)
-        elif isinstance(value, partial):
-            yield name, (value.func, value.args, value.keywords)
-        else:
-            yield name, type(value)
-            if is_dataclass(value) or type(value).__name__.endswith("Namespace"):
-                yield name, getattr(value, "__dict__", None)
-        if not isinstance(value, type | ModuleType):
-            wrapped = [getattr(value, place, None) for place in ("__wrapped__", "__func__", "fget", "func")]
-            yield from ((name, function) for function in wrapped if isinstance(function, FunctionType))
+            return self._of_function(value)
+        if isinstance(value, type):
+            return self._of_class(value)
+        if isinstance(value, ModuleType):
+            if self._is_own(vars(value)) and vars(value).get("__file__"):
+                self._read(value.__file__ or "")
+            return value.__name__
+        if hasattr(type(value), "__array__"):
+            array = value.detach().cpu().double().numpy() if hasattr(value, "detach") else value.__array__()
+            return content_hash(str(array.tolist()).encode() if array.dtype == object else array.tobytes())
+        if isinstance(value, Mapping):
+            return [(self._hash(key), self._hash(one)) for key, one in value.items()]
+        if isinstance(value, list | tuple | set | frozenset):
+            hashes = list(map(self._hash, value))
+            return hashes if isinstance(value, list | tuple) else sorted(hashes)
+        return self._of_object(value)
 
-    def _of_class(self, kind: type) -> Iterator[tuple[str, object]]:
-        module = getattr(sys.modules.get(kind.__module__), "__dict__", {"__name__": kind.__module__})
-        if not self._is_own(module):
-            return
+    def _of_object(self, value: Any) -> object:
+        """A library's object counts by its attributes only if it is called, as a loss is. A logger's would change."""
+        if isinstance(value, partial):
+            return self._hash((value.func, value.args, value.keywords))
+        places = "__wrapped__", "__func__", "fget", "func"
+        wrapped = [self._hash(one) for place in places if callable(one := _attribute(value, place))]
+        is_data = is_dataclass(value) or type(value).__name__.endswith("Namespace")
+        if not isinstance(value, Enum) and (is_data or callable(value) or self._is_own(_module_of(type(value)))):
+            held = {name: one for name, one in attributes_of(value).items() if not name.startswith("__")}
+            return self._hash(type(value)), _attribute(value, "__name__", str), self._hash(held), wrapped
+        return self._hash(type(value)), re.sub(r"0x[0-9a-fA-F]+", "", repr(value)), wrapped
+
+    def _of_class(self, kind: type) -> object:
+        if not self._is_own(module := _module_of(kind)):
+            return kind.__qualname__
         if module.get("__file__"):
             self._read(module["__file__"])
-        self._facts.add(f"{kind.__name__}({', '.join(base.__name__ for base in kind.__bases__)})")
-        yield "", kind.__bases__
-        for name, member in vars(kind).items():
-            if not name.startswith("__") or isinstance(member, FunctionType):
-                yield f"{kind.__name__}.{name}", member
+        members = {name: one for name, one in vars(kind).items() if not name.startswith("__") or isfunction(one)}
+        return kind.__name__, self._hash(kind.__bases__), self._hash(members)
 
-    def _of_function(self, function: FunctionType) -> Iterator[tuple[str, object]]:
+    def _of_function(self, function: FunctionType) -> object:
         code, module = function.__code__, function.__globals__
+        facts = [function.__name__, self._hash(_attribute(function, "__wrapped__"))]
         is_generated = "__file__" in module and code.co_filename.startswith("<")  # as a dataclass's methods are
         if is_generated or not self._is_own(module):
-            return
+            return facts
         source = self._read(code.co_filename)
         # A file may have been edited since it was imported, and code that was typed at a prompt has no text.
-        if not source.tree.body or ("__file__" in module and _bytecode(code) not in source.bytecodes):
-            self._facts.add(_bytecode(code))
-        names = sorted({name for inner in _with_inner(code) for name in inner.co_names if not name.startswith("__")})
-        for name in filter(module.__contains__, names):
-            yield name, module[name]
-            if isinstance(module[name], ModuleType) and self._is_own(members := vars(module[name])):
-                yield from ((f"{name}.{member}", members[member]) for member in names if member in members)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # the variable has no value yet
-                yield name, cell.cell_contents
-        yield code.co_name, (function.__defaults__, function.__kwdefaults__)
+        is_as_written = source.tree.body and ("__file__" not in module or _bytecode(code) in source.bytecodes)
+        facts += [] if is_as_written and code.co_name != "<lambda>" else [_bytecode(code)]
+        facts += [self._hash((function.__defaults__, function.__kwdefaults__))]
+        return facts, [(name, self._hash(value)) for name, value in values_read(function, self._is_own)]
 
     def _read(self, name: str) -> _Source:
         if name not in self._sources:
@@ -164,11 +158,14 @@ class _Search:
         return is_own(module.get("__name__") or "", module.get("__file__"), self._package)
 
 
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)
+def _module_of(kind: type) -> Mapping[str, Any]:
+    return getattr(sys.modules.get(kind.__module__), "__dict__", {"__name__": kind.__module__})
+
+
+def _attribute(value: object, name: str, kind: type = object) -> Any:
+    """None if the value has no such attribute of this kind. A config object may raise anything for an unknown name."""
+    with suppress(Exception):
+        return found if isinstance(found := getattr(value, name), kind) else None
 
 
 def _bytecode(code: CodeType) -> str:

@@ -1,9 +1,14 @@
 """Mistakes that the user can mend, and how they end a command."""
 
+import errno
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from difflib import get_close_matches
+
+_CURES = dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "free some space there (`fedprompt cache` shows ours)")
+_CURES |= dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "allow that, or choose another place")
 
 
 class UserError(Exception):
@@ -38,14 +43,27 @@ def ending_cleanly() -> Iterator[None]:
     """A mistake, a full disk or Ctrl-C ends the program with one line on standard error."""
     try:
         yield
+        sys.stdout.flush()  # here, where a closed pipe is caught
     except UserError as error:
         _exit(f"error: {error}", 2)
+    except BrokenPipeError:  # the reader has all that it wants, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush would complain
+        raise SystemExit(141) from None
     except OSError as error:
         if error.errno is None:
             raise
-        _exit(f"error: {error}; mend that, then run the same command to carry on", 2)
-    except KeyboardInterrupt:
+        where = f"cannot use {error.filename}" if error.filename else "a file operation failed"
+        cure = _CURES.get(error.errno, "mend that")
+        _exit(f"error: {where} ({error.strerror}); {cure}, then run the same command to carry on", 2)
+    except (KeyboardInterrupt, Exception) as error:
+        if not _is_from_ctrl_c(error):
+            raise
         _exit("interrupted; run the same command to carry on", 130)
+
+
+def _is_from_ctrl_c(error: BaseException | None) -> bool:
+    """A library that is interrupted while it loads may raise another error in its place."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _is_from_ctrl_c(error.__context__))
 
 
 def _exit(message: str, status: int) -> None:

@@ -51,6 +51,17 @@ class Log:
 
 
 @contextmanager
+def silenced() -> Iterator[None]:
+    """Drop the messages of this block, which repeats work whose messages the user sees anyway."""
+    handlers, propagates = _logger.handlers, _logger.propagate
+    _logger.handlers, _logger.propagate = [logging.NullHandler()], False
+    try:
+        yield
+    finally:
+        _logger.handlers, _logger.propagate = handlers, propagates
+
+
+@contextmanager
 def _own_logger(handlers: list[logging.Handler]) -> Iterator[None]:
     """Send our messages to these handlers. Blocks may end in any order, as when runs overlap in one process."""
     if not _listening:

@@ -1,12 +1,36 @@
-"""Progress bars, drawn only on a terminal so that no log file holds one."""
+"""Progress: a bar on a terminal, and elsewhere a plain line now and then, so that no log file holds a bar."""
 
+import logging
+import sys
 from collections.abc import Iterable
-from typing import Any
+from io import StringIO
+from typing import Any, cast
 
 from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+FIRST_LINE_SECONDS, LINE_SECONDS = 5, 30
+
+
+class _Lines(tqdm):
+    """Logs a line once the work has taken a few seconds, and then one at every longer interval."""
+
+    monitor_interval = 0
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None:  # tqdm passes "" to clear a bar
+            log.info(str(self))
+            self.mininterval = LINE_SECONDS
+        return False
 
 
 def progress(description: str, unit: str, steps: Iterable[Any] | None = None, **counts: float | None) -> "tqdm[Any]":
     """A bar with the time left. `counts` are tqdm's `total`, `initial`, `delay` and `disable`."""
-    options: dict[str, Any] = {"disable": None, "leave": False, "dynamic_ncols": True, **counts}
-    return tqdm(steps, desc=description, unit=unit, **options)
+    options: dict[str, Any] = {"desc": description, "unit": unit, "leave": False, **counts}
+    if sys.stderr.isatty():
+        return tqdm(steps, dynamic_ncols=True, **options)
+    # With a file of its own, tqdm does not redraw it around other output.
+    line = "{desc}: {unit} {n_fmt} of {total_fmt}, {remaining} left"
+    options |= {"delay": FIRST_LINE_SECONDS, "miniters": 1, "disable": bool(options.get("disable"))}
+    return _Lines(iterable=cast(Any, steps), bar_format=line, file=StringIO(), **options)

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
-import ftfy
+import chardet
 
 from fed.utils.errors import UserError
 
@@ -14,7 +14,8 @@ _MOST_NAMED = 5
 def read_text(path: Path, what: str) -> str:
     """The file's text, in whichever usual encoding. `what` names the kind of file in an error."""
     try:
-        return ftfy.guess_bytes(path.read_bytes())[0].removeprefix("\ufeff")
+        content = path.read_bytes()
+        return content.decode(chardet.detect(content)["encoding"] or "utf-8").removeprefix("\ufeff")
     except OSError as error:
         raise UserError(f"cannot read {what} {path} ({error.strerror}); check its path") from error
     except UnicodeError as error:

@@ -114,6 +114,14 @@ def test_grids_and_reports_as_data(train, images, backbone, capsys):
     assert list(next(csv.DictReader(io.StringIO(capsys.readouterr().out)))) == list(row)
 
 
+def test_runs_with_other_settings_get_rows_of_their_own(train):
+    runs = {
+        (rule, seed): train(server=rule, seed=seed, preset=None) for rule in ("FedAvg", "FedAdam") for seed in (1, 2)
+    }
+    found = [(row["method"], row["seeds"]) for row in fed.compare(runs.values())]
+    assert found == [("PromptFL (FED.SERVER FedAvg)", 2), ("PromptFL (FED.SERVER FedAdam)", 2)]
+
+
 def test_a_mistake_raises_and_never_exits(train, images):
     for call, words in [
         (lambda: train("PromptFl"), "did you mean PromptFL"),

@@ -1,16 +1,21 @@
 import hashlib
 import json
 import shutil
+import sys
 
 import open_clip
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from fed import UserError
+import fed
+from fed import Backbone, UserError
 from fed.clip import weights as weights_module
 from fed.clip.backbone import load_backbone
+from fed.clip.text import TextEncoder
 from support import TINY, tiny_model, write_backbone
+
+WEIGHTS = "open_clip_model.safetensors"
 
 
 def is_quick(clip):
@@ -86,14 +91,86 @@ def test_a_local_folder_brings_its_own_preprocessing(tmp_path, form):
     assert list(clip.preprocessing["mean"]) == [0.1, 0.2, 0.3]
 
 
-def test_a_downloaded_copy_of_openais_folder_gets_quickgelu(tmp_path):
-    assert is_quick(load_backbone(str(write_backbone(tmp_path / "vit_base_patch16_clip_224.openai"))))
+def like_openais(folder, **config):
+    """With half-precision values and a logit scale of 100."""
+    weights = {key: tensor.half().float() for key, tensor in tiny_model().state_dict().items()}
+    save_file(weights | {"logit_scale": torch.tensor(4.6052)}, write_backbone(folder, **config) / WEIGHTS)
+    return folder
+
+
+@pytest.mark.parametrize("inside", ["", WEIGHTS])
+def test_a_name_decides_the_activation_only_for_openais_own_weights_under_a_silent_config(tmp_path, inside):
+    folders = {
+        like_openais(tmp_path / "vit_base_patch16_clip_224.openai"): True,
+        write_backbone(tmp_path / "mini-openai"): False,
+        like_openais(tmp_path / "says-openai", model_cfg=TINY | {"quick_gelu": False}): False,
+        like_openais(tmp_path / "other-openai", preprocess_cfg={"mean": [0.5] * 3}): False,
+    }
+    assert {folder: is_quick(load_backbone(str(folder / inside))) for folder in folders} == folders
+
+
+def test_every_way_of_naming_the_same_weights_gives_the_same_backbone(hub, tmp_path):
+    config = {"model_cfg": TINY | {"quick_gelu": True}, "preprocess_cfg": {"mean": [0.5] * 3, "resize_mode": "squash"}}
+    folder = write_backbone(tmp_path / "model", **config)
+    names = [str(folder), f"local-dir:{folder}", str(folder / WEIGHTS), f"ViT-B-16:{folder / WEIGHTS}"]
+    clips = list(map(load_backbone, names))
+    assert len({clip.identity for clip in clips}) == 1
+    assert is_quick(clips[-1]) and list(clips[-1].preprocessing["mean"]) == [0.5] * 3
+
+
+def test_with_no_config_the_architectures_usual_preprocessing_is_taken_or_else_asked_for(tmp_path, monkeypatch):
+    save_file(tiny_model().state_dict(), file := tmp_path / "mine.safetensors")
+    for architecture in ("PE-Core-B-16", "ViT-L-14"):  # the second was published with two means
+        monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, architecture, TINY)  # noqa: SLF001
+    assert list(load_backbone(f"PE-Core-B-16:{file}").preprocessing["mean"]) == [0.5] * 3
+    with pytest.raises(UserError, match="does not say how its images are preprocessed"):
+        load_backbone(f"ViT-L-14:{file}")
+    (tmp_path / "open_clip_config.json").write_text(json.dumps({"preprocess_cfg": {"std": [0.3] * 3}}))
+    assert list(load_backbone(f"ViT-L-14:{file}").preprocessing["std"]) == [0.3] * 3
+
+
+@pytest.mark.parametrize("form", ["ViT-B-16:{}/" + WEIGHTS, "{}"])
+def test_a_run_of_the_first_release_predicts_with_the_backbone_that_it_had(hub, tmp_path, images, monkeypatch, form):
+    name = form.format(write_backbone(tmp_path / "mini-openai", preprocess_cfg={"mean": [0.5] * 3}))
+    with monkeypatch.context() as patch:
+        patch.setattr("fed.clip.backbone.load_model", weights_module.load_as_first_released)
+        then = load_backbone(name)
+        run = fed.train("ZeroshotCLIP", images, backbone=name, output_dir=tmp_path / "run")
+        expected = run.predictor().predict(images / "cat")
+    assert is_quick(then) and (then.preprocessing["mean"][0] == 0.5) == (form == "{}")
+    assert load_backbone(name).identity != then.identity
+    assert run.predictor().predict(images / "cat") == expected
+
+
+def test_a_missing_package_is_named_with_its_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(UserError, match=r"fedprompt\[transformers\]"):
+        load_backbone("ViT-B-16-SigLIP:webli")
+
+
+class Splitting(open_clip.SimpleTokenizer):
+    """Like SigLIP's tokenizer, it spells some short words with two tokens."""
+
+    def encode(self, text):
+        whole = super().encode
+        pieces = [[7, ord(word)] if word in ("a", "b", "x") else whole(word) for word in text.lower().split()]
+        return [token for piece in pieces for token in piece]
+
+
+def test_words_of_two_tokens_give_open_clips_features_and_a_mismatch_is_refused(monkeypatch):
+    clip = Backbone(tiny_model(), Splitting())
+    expected = clip.model.encode_text(clip.text.tokenizer(["a sketch of a cat."]), normalize=True)
+    torch.testing.assert_close(clip.text.frozen("a sketch of a {}.", ["cat"]), expected)
+    clip.check_against_open_clip()
+    monkeypatch.setattr(TextEncoder, "embed", lambda text, words: torch.ones(4, 16))
+    with pytest.raises(UserError, match="text features differ from open_clip's own"):
+        Backbone(tiny_model(), Splitting()).check_against_open_clip()
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_only_a_backbones_own_name_marks_it_as_openais(tmp_path):
-    snapshot = write_backbone(tmp_path / "models--timm--vit_base_patch16_clip_224.openai/snapshots/1f2e")
-    other = write_backbone(tmp_path / "laion_vs_openai/laion")
+    snapshot = like_openais(tmp_path / "models--timm--vit_base_patch16_clip_224.openai/snapshots/1f2e")
+    other = like_openais(tmp_path / "laion_vs_openai/laion")
     for inside in ("", "open_clip_model.safetensors"):
         assert is_quick(load_backbone(str(snapshot / inside)))
         assert not is_quick(load_backbone(str(other / inside)))

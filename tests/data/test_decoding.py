@@ -114,3 +114,50 @@ def test_too_many_pixels_are_refused_from_the_header(side):
     header = b"IHDR" + struct.pack(">II", side, side) + small[24:29]
     with pytest.raises(ValueError, match="past the limit of 300,000,000 pixels"):
         check(small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:])
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+@pytest.mark.parametrize("kind", ["PNG", "TIFF"])
+def test_a_cameras_fewer_bits_in_a_16_bit_file(bits, kind):
+    content = saved(Image.fromarray(GREY.astype(np.uint16) << (bits - 8)), kind)
+    assert (shown(content) == GREY[..., None]).all()
+    assert check(content).variant  # so that features cached from the black image are not used
+
+
+def test_only_images_whose_pixels_changed_have_new_cache_keys():
+    same = [Image.fromarray(COLOUR), Image.fromarray(GREY.astype(np.uint16) * 257), Image.fromarray(GREY.astype("f"))]
+    assert not any(check(saved(image, "TIFF")).variant for image in same)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [GREY.astype(np.int32) - 100, GREY.astype(np.uint16) // 50, GREY.astype("f") / 100, GREY.astype("f") * 1e4],
+)
+def test_a_depth_that_cannot_be_told_is_refused(values):
+    with pytest.raises(ValueError, match="bit depth"):
+        check(saved(Image.fromarray(values), "TIFF"))
+
+
+def deep_colour_png(values):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def test_deep_colour_is_read_or_refused_and_never_black():
+    assert (shown(deep_colour_png(COLOUR.astype(int) * 257)) == COLOUR).all()
+    with pytest.raises(ValueError, match="nearly black"):
+        check(deep_colour_png(COLOUR.astype(int) * 4))
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGB", "JPEG"), ("RGBA", "PNG"), ("P", "GIF")])
+def test_a_very_large_image_is_shrunk_as_it_is_decoded(mode, kind, monkeypatch):
+    image = Image.radial_gradient("L").resize((1000, 610)).convert("RGB").convert(mode, dither=Image.Dither.NONE)
+    whole = decode(content := saved(image, kind))
+    monkeypatch.setattr("fed.data.decoding._LARGEST_KEPT", 400_000)
+    monkeypatch.setattr("fed.data.decoding._SHRUNK_TO", 100_000)
+    assert abs(shown(content) - np.asarray(whole.reduce(4))).mean() < 1
+    assert check(content).variant

@@ -118,7 +118,7 @@ def test_a_kept_folder_gives_the_clean_ones_split_and_each_oddity_is_reported(tm
 
     def contents(dataset):
         splits = dataset.train_x, dataset.val, dataset.test
-        return [[(item.checked_hash, item.label, item.classname) for item in split] for split in splits]
+        return [[(item.checked.identity, item.label, item.classname) for item in split] for split in splits]
 
     assert contents(load(kept)) == contents(load(clean))
     reported = {message.split(", ")[0].removeprefix(f"Not read: {kept}/") for message in caplog.messages}
@@ -144,3 +144,12 @@ def test_a_limit_is_met_before_any_image_is_read(tmp_path, monkeypatch, limit, w
     monkeypatch.setattr(image_folder, "read_pictures", None)
     with pytest.raises(UserError, match=f"{words}, past the limit of 1"):
         load(write_images(tmp_path, SITES, each=1))
+
+
+@pytest.mark.parametrize("names", [["part_1_12", "part_11_2"], ["A", "a"], ["in_box", "inbox"]])
+def test_classes_that_lie_side_by_side_stay_apart(tmp_path, names):
+    write_images(
+        tmp_path, [f"north/{name}" for name in (*names, "back_pack")] + ["south/backpack", f"south/{names[1]}"], 2
+    )
+    assert {name for *_, name in understood(load(tmp_path))} == {*names, "back_pack"}
+    assert ("south", "train", names[1]) in understood(load(tmp_path))

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fed import UserError
-from fed.datasets.reading.tables import read_image_table
+from fed.datasets.reading.tables import read_class_names, read_image_table
 from support import load_own, understood, write_images
 
 PLACES = ["north/crème", "north/tea, green", "south/crème", "south/tea, green"]
@@ -133,3 +133,55 @@ def test_codes_for_names_get_a_notice_and_a_table_of_other_classes_is_refused(tm
     (tmp_path / "names.csv").write_text("tench,n01\ngoldfish,n02")
     with pytest.raises(UserError, match="names none of the classes, such as 'n01'"):
         load_own(tmp_path / "data", CLASS_NAMES=tmp_path / "names.csv")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp1251", ["яблоко", "автобус", "роза", "кит"]),
+        ("shift_jis", ["りんご", "バス", "ばらの花", "くじら"]),
+        ("gb18030", ["苹果", "公共汽车", "玫瑰", "鲸鱼"]),
+        ("cp1252", ["pomme", "crème brûlée", "rosé", "bâleine"]),
+        ("utf-8", ["pomme", "é", "rose", "whale"]),
+    ],
+)
+def test_class_names_come_as_typed_in_any_usual_encoding(tmp_path, encoding, words):
+    names = dict(zip(["apple", "bus", "rose", "whale"], words, strict=True))
+    (tmp_path / "names.csv").write_bytes(written(names.items()).encode(encoding))
+    assert read_class_names(tmp_path / "names.csv", names) == names
+
+
+@pytest.mark.parametrize("headings", ["name,folder", "Wörter,Ordner", "Our classes\nclass name,label"])
+def test_the_headings_of_a_table_of_names_are_followed(tmp_path, headings):
+    (tmp_path / "names.csv").write_text(f"{headings}\ntench,n01\ngoldfish,n02", "utf-8")
+    assert read_class_names(tmp_path / "names.csv", ["n01", "n02"]) == {"n01": "tench", "n02": "goldfish"}
+
+
+def test_rows_above_the_headings_are_read_and_a_title_is_not(folder):
+    table = sorted([["label", "path"], *([label, path] for path, label, _ in rows(folder))])
+    assert 0 < table.index(["label", "path"]) < len(table) - 1
+    (folder / "list.csv").write_text(written([["Our photos", "as of May"], *table]), "utf-8")
+    assert len(read_image_table(folder / "list.csv")) == 16
+
+
+def test_a_split_under_another_heading_is_used_or_else_named(tmp_path):
+    (file := tmp_path / "list.csv").write_text("path,label,stage\na.png,cat,train\nb.png,cat,Testing")
+    assert [entry.split for entry in read_image_table(file)] == ["train", "test"]
+    file.write_text("path,label,is_test\na.png,cat,0\nb.png,cat,1")
+    with pytest.raises(UserError, match=r"the column 'is_test' .* seems to give a split"):
+        read_image_table(file)
+
+
+def test_slips_of_typing_make_no_new_site_or_class(folder):
+    table = [["path", "label", "site"], *rows(folder)]
+    table[1][1:], table[2][1:] = [table[1][1].upper(), f"{table[1][2]}."], [f"{table[2][1]}.", table[2][2]]
+    (folder / "list.csv").write_text(written(table), "utf-8")
+    dataset = load_own(folder / "list.csv")
+    assert (dataset.site_of_domain, len({item.label for item in dataset.train_x})) == (["north", "south"], 2)
+
+
+def test_a_table_in_the_wrong_folder_gets_one_line_with_the_cause(tmp_path, caplog):
+    (tmp_path / "list.csv").write_text(written([["path", "label"], *([f"{at}.png", at % 2] for at in range(2000))]))
+    with pytest.raises(UserError, match=r"2,000 of the 2,000 files .* A relative path starts at the table's folder"):
+        load_own(tmp_path / "list.csv", SKIP_UNREADABLE=True)
+    assert not caplog.messages

@@ -122,6 +122,30 @@ class Sums(Trainer):
         return -torch.cdist(batch.features, self.means).square() / self.spread
 
 
+def as_buffers(self):
+    self.register_buffer("means", torch.zeros(len(CLASSES), 16))
+    self.register_buffer("spread", torch.ones(()))
+
+
+def test_sums_set_a_parameter_that_takes_no_gradient(train, tmp_path):
+    def build(self):
+        Sums.build(self)
+        self.requires_grad_(False)
+
+    train("run", *OFFICIAL, trainer=mine(Sums, build=build))
+    assert learned(tmp_path / "run", "means").any()
+
+
+def test_a_subclass_of_cote_takes_its_row_and_may_have_its_own_constructor(train):
+    def construct(self, clip, options, classnames=()):
+        TRAINER_REGISTRY.get("COTE").__init__(self, clip, options, classnames)
+        self.notes.append(f"{self.rounds} rounds.")
+
+    results = train("run", *OFFICIAL, "TTA.METHODS", "", trainer=mine(TRAINER_REGISTRY.get("COTE"), __init__=construct))
+    assert list(results["methods"]) == ["ZeroshotCLIP", "Mine", "Mine+FT"]
+    assert "Mine: 3 rounds." in results["notes"]
+
+
 def test_sums_give_what_one_holder_of_all_images_computes(train, tmp_path, images, capsys):
     results = train("run", *OFFICIAL, "FED.FRACTION", 0.3, trainer=mine(Sums))
     assert [record["clients"] for record in results["rounds"]["Mine"]] == [3, 3]
@@ -168,7 +192,12 @@ def test_sums_give_what_one_holder_of_all_images_computes(train, tmp_path, image
             [],
             "replaced a parameter",
         ),
-        (Plain, {"before_step": lambda self, *_: self.ctx.grad.fill_(math.nan)}, [], "its before_step became NaN"),
+        (
+            Plain,
+            {"before_step": lambda self, *_: self.ctx.grad.fill_(math.nan).numel() and None},
+            [],
+            "its before_step became NaN",
+        ),
         (Plain, {"server": lambda _: Server}, [], "Mine.server returned a type"),
         (Plain, with_server(update=lambda *_: {}), [], "Own.update left out ctx"),
         (Plain, with_server(update=lambda *_: None), [], "Own.update returned None"),
@@ -184,6 +213,18 @@ def test_sums_give_what_one_holder_of_all_images_computes(train, tmp_path, image
         (Plain, with_server(deploy=lambda *_: {"ctx": [0.0]}), [], "Own.deploy returned a list under 'ctx'"),
         (Plain, with_server(receive=lambda self, _: self.memory.update(seen=1)), [], "Own.memory"),
         (Plain, with_server(aggregate=lambda *_: {}), ["FED.SERVER", "FedMedian"], "both define aggregate"),
+        (Plain, with_server(receive=lambda _, uploads: uploads), [], "Own.receive returned a dict"),
+        (Plain, {"mode": "fed"}, [], "unknown Mine.mode 'fed'"),
+        (
+            Plain,
+            {"start_round": lambda self, *_: self.register_buffer("new", self.ctx + 0)},
+            [],
+            "added or removed new",
+        ),
+        (Plain, {"prompt": lambda self, classes: Prompt(self.ctx, iter(classes.names))}, [], "as its texts"),
+        (Plain, {"before_step": lambda self, *_: self.ctx.grad}, [], "Mine.before_step returned a tensor"),
+        (Sums, {"build": as_buffers}, [], "Mine.solve has no parameter to set"),
+        (Sums, {"build": lambda self: as_buffers(self) or Plain.build(self)}, [], "solve changed the buffer means"),
         (Plain, {"summarise": lambda *_: {}}, [], "only one of summarise and solve"),
         (Sums, {"summarise": lambda *_: [1]}, [], "Mine.summarise returned a list"),
         (Sums, {"summarise": lambda *given: {"all": given[3]}}, UNEQUAL, "on one client and"),

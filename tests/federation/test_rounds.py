@@ -171,3 +171,25 @@ def test_a_checkpoint_rewrites_only_the_clients_that_changed(make_clients, tmp_p
 
 def test_dassls_default_schedule_and_warm_up():
     assert rates(0.3, 5, "single_step", 3, 0.5, "linear") == pytest.approx([1e-5, 0.1, 0.2, 0.3, 0.3])
+
+
+def test_by_client_a_rate_falls_only_in_the_rounds_that_draw_its_client(tmp_path):
+    given = {name: [] for name in "abcd"}
+
+    class Recording:
+        clients, away, stop_at = list(given), [], 5
+
+        def call(self, verb, messages):
+            for name, message in messages.items() if verb == "fit" else ():
+                if message.values["round"] == self.stop_at:
+                    raise KeyboardInterrupt
+                given[name].append(message.values["lr"])
+            return {name: Message(one.tensors, {"round": 0, "examples": 1}) for name, one in messages.items()}
+
+    schedule, clients = Schedule(range(10, 0, -1), 1, fraction=0.5, checkpoint_seconds=0, by_client=True), Recording()
+    with pytest.raises(KeyboardInterrupt):
+        run_rounds(server_over({"ctx": torch.zeros(1)}), clients, schedule, tmp_path / "checkpoint")
+    clients.stop_at = None
+    run_rounds(server_over({"ctx": torch.zeros(1)}), clients, schedule, tmp_path / "checkpoint")
+    assert sum(map(len, given.values())) == 20
+    assert all(own == list(range(10, 10 - len(own), -1)) for own in given.values())

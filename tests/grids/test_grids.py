@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 from collections import Counter
 from concurrent.futures import Future
 
@@ -11,7 +12,9 @@ from fed.cli.main import main
 from fed.federation.client import Client
 from fed.grids import workers
 from fed.grids.grid import read_grid
+from fed.grids.workers import OnNode
 from fed.settings.yaml_files import shipped
+from machines import until
 
 SMALL = {"PROTOCOL": "BRFL", "FED.NUM_CLIENTS": 3, "FED.ALPHA": 0.5, "FED.ROUNDS": 2, "OPTIM.LR": 0.01, "TTA.VIEWS": 2}
 
@@ -262,3 +265,16 @@ def test_submitit_runs_a_grid(benchmark, tmp_path, monkeypatch):
     found = benchmark(["PromptFL"], "--slurm", "cluster=local,gpus_per_node=0,timeout_min=5")
     assert len(found["PromptFL"]["results"][0]["rounds"]["PromptFL"]) == 2
     assert list(tmp_path.glob("out/submitit/*_log.out"))
+
+
+@pytest.mark.processes
+def test_a_job_that_times_out_on_a_cluster_is_queued_again(tmp_path):
+    import submitit
+
+    resuming = "import os, time; os.path.exists('begun') or (open('begun', 'w').close(), time.sleep(600))"
+    executor = submitit.LocalExecutor(tmp_path / "logs")
+    executor.update_parameters(timeout_min=5)
+    job = executor.submit(OnNode(), [sys.executable, "-c", resuming], tmp_path, tmp_path)
+    until((tmp_path / "begun").exists, "the job to begin")
+    job._interrupt(timeout=True)  # noqa: SLF001
+    assert job.result() == ""

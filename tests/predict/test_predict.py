@@ -178,7 +178,7 @@ def test_clients_named_by_numbers_and_classes_that_two_datasets_share(backbone, 
     support.train(tmp_path / "sites", backbone, tmp_path / "run", *ONE_ROUND, trainer="COTE")
     assert "pass --adapter COTE" in refusal(command, "predict", tmp_path / "run", tmp_path, "--method", "COTE")
     command("predict", tmp_path / "run", tmp_path / "sites/1/cat", "--client", 2)
-    assert "PromptFL, the model of client 1, fine-tuned, with no adapter" in capsys.readouterr().err
+    assert "PromptFL, the model of the site 2, fine-tuned, with no adapter" in capsys.readouterr().err
     support.write_images(tmp_path / "other", ["ash", "cat", "yak", "zebu"], each=4)
     both = f"{tmp_path}/sites/1,{tmp_path}/other"
     support.train(both, backbone, tmp_path / "two", "PROTOCOL", "base2new", "FED.ROUNDS", 1, trainer="FedCoOp")

@@ -280,3 +280,9 @@ def test_noise_is_added_across_machines_too(network, monkeypatch):
     monkeypatch.setattr(Server, "aggregate", None)
     results = network.run("FED.DP_CLIP", 0.1, "FED.DP_NOISE", 2)
     assert results["epsilon"] == results_of(network.folder / "east")["epsilon"] != {}
+
+
+def test_a_site_reports_the_bytes_that_it_uploaded_itself(network):
+    total = network.run("FED.FRACTION", 0.67)["bytes_uploaded"]["PromptFL"]
+    own = [results_of(network.folder / site)["bytes_uploaded"]["PromptFL"] for site in network.sites]
+    assert sum(own) == total == 3 * 2 * 16 * 16 * 4

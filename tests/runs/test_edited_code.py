@@ -137,14 +137,63 @@ def test_a_file_that_was_edited_but_not_imported_again_is_not_taken_for_the_new_
     assert code_hash(TRAINER_REGISTRY.get("Mine")) != running
 
 
-def test_the_variables_that_a_method_reads_count_as_its_code():
-    def hashed(scale, source="self.scale * SCALE['loss']"):
-        space = {"__name__": "typed_in", "SCALE": {"loss": scale}, "UNREAD": object()}
-        exec(f"class Mine:\n    def loss(self):\n        return {source}", space)
-        return code_hash(space["Mine"])
+PRELUDE = """
+import argparse, dataclasses, enum, os, pathlib, torch, yacs.config
+from torch.nn import functional as F
+class Plain:
+    def __init__(self, rate): self.rate = rate
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    rate: float
+Kind = enum.Enum("Kind", "A B")
+A, B = (1, 2), (3, 4)
+"""
 
-    assert hashed(1) == hashed(1)
-    assert len({hashed(1), hashed(2), hashed(1, "self.scale + SCALE['loss']")}) == 3
+
+def typed_in(variables, expression):
+    space = {"__name__": "typed_in"}
+    exec(f"{PRELUDE}\n{variables}\nclass Mine:\n    def loss(self, classes):\n        return {expression}", space)
+    return code_hash(space["Mine"])
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "expression"),
+    [
+        ("X = {'rate': 1}", "X = {'rate': 2}", "X['rate']"),
+        ("X = {'rate': 1}", "X = {'rate': 2}", "X.get(classes)"),
+        ("X = Plain(1)", "X = Plain(2)", "X.rate"),
+        ("X = Plain(1)", "X = Plain(2)", "print(X)"),
+        ("X = Slotted(1)", "X = Slotted(2)", "print(X)"),
+        ("X = yacs.config.CfgNode({'A': {'B': 1}})", "X = yacs.config.CfgNode({'A': {'B': 2}})", "X.A.B"),
+        ("X = torch.nn.CrossEntropyLoss()", "X = torch.nn.CrossEntropyLoss(label_smoothing=0.5)", "X(classes)"),
+        ("X = F.relu", "X = F.silu", "X(classes)"),
+        ("X = torch.sin", "X = torch.cos", "X(classes)"),
+        ("X = lambda a: a", "X = lambda a: -a", "X(classes)"),
+        ("X = torch.ones(9999)", "X = torch.ones(9999); X[5000] = 0", "X"),
+        ("X = Kind.A", "X = Kind.B", "X"),
+        ("X = pathlib.Path('a')", "X = pathlib.Path('b')", "X"),
+        ("X = A", "X = B", "A, B, X"),
+        ("os.environ['WEIGHT'] = '1'", "os.environ['WEIGHT'] = '2'", "os.environ.get('WEIGHT')"),
+    ],
+)
+def test_the_variables_that_a_method_reads_count_as_its_code(one, other, expression, monkeypatch):
+    monkeypatch.setenv("WEIGHT", "0")
+    assert typed_in(one, expression) == typed_in(one, expression) != typed_in(other, expression)
+    assert typed_in(one, expression) != typed_in(one, f"({expression}), 1")
+
+
+@pytest.mark.parametrize(
+    ("variables", "expression"),
+    [
+        ("names = [{}]", "classes.names"),
+        ("args = argparse.Namespace(rate=1, seed={})", "args.rate"),
+        ("cfg = dict(rate=1, seed={})", "cfg['rate']"),
+        ("os.environ['WEIGHT'] = '{}'", "os.environ['HOME']"),
+    ],
+)
+def test_those_that_it_does_not_read_do_not(variables, expression, monkeypatch):
+    monkeypatch.setenv("WEIGHT", "0")
+    assert typed_in(variables.format(1), expression) == typed_in(variables.format(2), expression)
 
 
 def test_a_changed_default_of_ours_is_noticed(project, refusal, monkeypatch, capsys):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Readings, Stream, Tuner
-from fed.trainers.adapters.tuning import rate
+from fed.trainers.adapters.tuning import batch_size, rate
 
 __all__ = ["PL"]
 
@@ -27,9 +27,14 @@ class PL(Adapter):
         ),
     }
 
+    def why_idle(self, model: Deployed, images: int) -> str:
+        if images > (size := batch_size(self.options.BATCH_SIZE, model)):
+            return ""
+        return f"it predicts each batch of {size} before it learns from it; give more, or lower TTA.PL.BATCH_SIZE"
+
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         tuner = Tuner(model, model.local_prompt, partial(model.optimiser, lr=rate(self.options.LR, model)))
-        size = model.batch_size if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE
+        size = batch_size(self.options.BATCH_SIZE, model)
         batches = zip(stream.features.split(size), model.offset(stream).split(size), strict=True)
         predictions = [tuner.step(batch, self._loss, offset) for batch, offset in batches]  # from before each step
         return torch.cat(predictions).softmax(1), {}

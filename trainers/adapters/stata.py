@@ -37,6 +37,12 @@ class StatA(Adapter):
     def needs(self) -> list[str]:
         return needs_of(self.options.START, "class_features")
 
+    def why_idle(self, model: Deployed, images: int) -> str:
+        fitted = images if self.options.BATCH_SIZE < 0 else min(images, self.options.BATCH_SIZE)
+        return (
+            "" if fitted > _NEIGHBOURS else f"it fits batches of {_NEIGHBOURS + 1} or more; give it that many at once"
+        )
+
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         texts, logits = model.class_features(self.options.START), model.logits(stream, self.options.START)
         size = len(stream) if self.options.BATCH_SIZE < 0 else self.options.BATCH_SIZE

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fed import ADAPTER_REGISTRY, Adapter, Deployed, Option, Readings, Stream, Tuner
-from fed.trainers.adapters.tuning import entropy
+from fed.trainers.adapters.tuning import batch_size, entropy
 
 __all__ = ["TENT"]
 
@@ -29,12 +29,18 @@ class TENT(Adapter):
         ),
     }
 
+    def why_idle(self, model: Deployed, images: int) -> str:
+        size = batch_size(self.options.BATCH_SIZE, model)
+        if self.options.STEPS > 1 or (images > size and not self.options.EPISODIC):
+            return ""
+        return f"it predicts each batch of {size} before its last step on it; set TTA.TENT.STEPS to 2 or more"
+
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         options, predictions = self.options, []
         # A ViT has no BatchNorm, whose scales and shifts TENT would tune, so the context is tuned instead.
         new_tuner = partial(Tuner, model, model.local_prompt, partial(torch.optim.Adam, lr=options.LR))
         tuner = new_tuner()
-        size = model.batch_size if options.BATCH_SIZE < 0 else options.BATCH_SIZE
+        size = batch_size(options.BATCH_SIZE, model)
         for batch, offset in zip(stream.features.split(size), model.offset(stream).split(size), strict=True):
             for _ in range(options.STEPS):
                 logits = tuner.step(batch, lambda logits: entropy(logits).mean(), offset)

@@ -45,6 +45,11 @@ def rate(setting: float, model: Deployed) -> float:
     return model.lr if setting < 0 else setting
 
 
+def batch_size(setting: int, model: Deployed) -> int:
+    """The batch size that a key asks for: its value, or that of training if the value is negative."""
+    return model.batch_size if setting < 0 else setting
+
+
 class SharedStart:
     """Every image's first step starts from the same prompt, so one forward pass serves all their backward passes."""
 

@@ -1,4 +1,4 @@
-# The schedule of FedOTP's few-shot script, which adds DATASET.NUM_SHOTS and FED.PARTITION pathological.
+# For any data: the schedule of its authors' few-shot script, with their code's default batch size and EPS.
 DATALOADER:
   TRAIN_X:
     BATCH_SIZE: 32

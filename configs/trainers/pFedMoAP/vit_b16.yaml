@@ -1,4 +1,4 @@
-# pFedMoAP's schedule. Its paper adds DATASET.NUM_SHOTS 16 and FED.PARTITION pathological.
+# For any data: its authors' schedule, with their code's default batch size.
 DATALOADER:
   TRAIN_X:
     BATCH_SIZE: 32

@@ -1,7 +1,9 @@
 """PL, TENT and TPT, against steps worked out without the project's tuning code."""
 
+import importlib
 from dataclasses import replace
 
+import open_clip
 import pytest
 import torch
 
@@ -100,3 +102,11 @@ def test_mix_costs_tpt_no_further_step(train, monkeypatch):
     assert 0 < sum(stepped) <= sum(streams["mix"]["total"] for streams in clients)
     for streams in clients:
         assert streams["mix"]["correct"] == sum(streams[name]["correct"] for name in ("ori", "corr", "ooc"))
+
+
+def test_tdas_ensemble_starts_from_open_clips_own_classifier(model, stream):
+    templates = importlib.import_module("fed.trainers.adapters.tda")._ENSEMBLE  # noqa: SLF001
+    clip = model.clip
+    texts = open_clip.build_zero_shot_classifier(clip.model, clip.text.tokenizer, model.classes.names, templates)
+    found, _ = make_hook("TDA", START="clip", ENSEMBLE=True, ALPHA=0, NEGATIVE_ALPHA=0).run(model, stream)
+    torch.testing.assert_close(found, (clip.logit_scale * stream.features @ texts).softmax(1))

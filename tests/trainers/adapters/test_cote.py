@@ -165,7 +165,7 @@ def test_one_branch_takes_every_image(model, stream, branch, tau, routing):
 
 
 def test_a_rate_that_gives_nan_is_reported(model, stream):
-    with pytest.raises(UserError, match="COTE.predict gave NaN"):
+    with pytest.raises(UserError, match=r"COTE\.predict gave NaN"):
         adapt(replace(model, lr=1e38), stream)
 
 
