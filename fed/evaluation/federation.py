@@ -99,8 +99,8 @@ def read_examples(items: Iterable[Datum]) -> list[Example]:
 
 def all_examples(dataset: Any) -> dict[str, list[Example]]:
     """All the images that the dataset has read, by side and in its own order."""
-    sides = sides_of(dataset) | ({"val": []} if val_is_test(dataset) else {})
-    return {side: _in_order(items) for side, items in sides.items()}
+    repeated = "val" if val_is_test(dataset) else ""
+    return {side: [] if side == repeated else _in_order(items) for side, items in sides_of(dataset).items()}
 
 
 def _in_order(items: Sequence[Datum]) -> list[Example]:

@@ -134,8 +134,9 @@ def _rounds(table: Table) -> Iterator[Picture]:
 
 
 def _mean_history(runs: list[RunRow]) -> list[dict[str, Any]]:
+    figures = "round", "loss", "val_accuracy"
     return [
-        {key: np.mean([one[key] for one in records]) for key in records[0] if all(key in one for one in records)}
+        {key: np.mean([one[key] for one in records]) for key in figures if all(key in one for one in records)}
         for records in zip(*(run.results["rounds"].get(run.method, ()) for run in runs), strict=True)
     ]
 

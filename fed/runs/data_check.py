@@ -69,6 +69,7 @@ class DataCheck:
     def report(self, folder: Path) -> None:
         """Warn with a few names for each kind of finding, and write them all to a file. Clean data gets neither."""
         if not self.findings:
+            (folder / FINDINGS).unlink(missing_ok=True)  # from before the data was mended
             return
         text = io.StringIO()
         rows = [("finding", "name", "detail"), *(map(no_formula, finding) for finding in self.findings)]

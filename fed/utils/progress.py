@@ -17,11 +17,12 @@ class _Lines(tqdm):
     """Logs a line once the work has taken a few seconds, and then one at every longer interval."""
 
     monitor_interval = 0
+    _due = 0.0  # seconds after the start
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        if msg is None:  # tqdm passes "" to clear a bar
+        if msg is None and (elapsed := self.format_dict["elapsed"]) >= self._due:  # tqdm passes "" to clear a bar
+            self._due = elapsed + LINE_SECONDS
             log.info(str(self))
-            self.mininterval = LINE_SECONDS
         return False
 
 

@@ -9,13 +9,20 @@ import chardet
 from fed.utils.errors import UserError
 
 _MOST_NAMED = 5
+# With more Latin alphabets to choose from, a Western file that has few accents is often misread.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
+    *("cp1252", "cp1251", "koi8-r", "cp1253", "cp932", "gb18030", "big5", "cp949"),
+)
 
 
 def read_text(path: Path, what: str) -> str:
     """The file's text, in whichever usual encoding. `what` names the kind of file in an error."""
     try:
         content = path.read_bytes()
-        return content.decode(chardet.detect(content)["encoding"] or "utf-8").removeprefix("\ufeff")
+        return content.decode(
+            chardet.detect(content, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        ).removeprefix("\ufeff")
     except OSError as error:
         raise UserError(f"cannot read {what} {path} ({error.strerror}); check its path") from error
     except UnicodeError as error:

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import shutil
 import sys
 
@@ -151,10 +152,8 @@ def test_a_missing_package_is_named_with_its_extra(monkeypatch):
 class Splitting(open_clip.SimpleTokenizer):
     """Like SigLIP's tokenizer, it spells some short words with two tokens."""
 
-    def encode(self, text):
-        whole = super().encode
-        pieces = [[7, ord(word)] if word in ("a", "b", "x") else whole(word) for word in text.lower().split()]
-        return [token for piece in pieces for token in piece]
+    def __call__(self, texts, context_length=None):
+        return super().__call__([re.sub(r"\b[abx]\b", r"of \g<0>", text.lower()) for text in texts], context_length)
 
 
 def test_words_of_two_tokens_give_open_clips_features_and_a_mismatch_is_refused(monkeypatch):

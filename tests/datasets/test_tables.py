@@ -139,7 +139,7 @@ def test_codes_for_names_get_a_notice_and_a_table_of_other_classes_is_refused(tm
     ("encoding", "words"),
     [
         ("cp1251", ["яблоко", "автобус", "роза", "кит"]),
-        ("shift_jis", ["りんご", "バス", "ばらの花", "くじら"]),
+        ("euc_kr", ["사과", "버스", "장미", "고래"]),
         ("gb18030", ["苹果", "公共汽车", "玫瑰", "鲸鱼"]),
         ("cp1252", ["pomme", "crème brûlée", "rosé", "bâleine"]),
         ("utf-8", ["pomme", "é", "rose", "whale"]),

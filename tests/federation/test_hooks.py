@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from fed import SERVER_REGISTRY, TRAINER_REGISTRY, Predictor, Prompt, Run, Server, Trainer
+from fed.cli.main import main
 from fed.runs.simulation import Simulation
 from fed.runs.tensorboard import Tracker
 from fed.settings.config import resolve
@@ -245,4 +246,5 @@ def test_fedcsap_logs_its_penalty_for_tensorboard(train, tmp_path, monkeypatch):
     (record,) = json.loads((tmp_path / "run/results.json").read_text())["rounds"]["FedCSAP"]
     Tracker(writer).round("FedCSAP", record)
     assert 0 < record["logged"]["CRP"] <= 4 * 3  # each ordered pair of four tokens adds at most 1
+    main(["report", str(tmp_path / "run"), "-o", str(tmp_path / "page.html")])
     assert ("logged CRP/FedCSAP", record["logged"]["CRP"], 1) in written

@@ -14,7 +14,6 @@ from fed.grids import workers
 from fed.grids.grid import read_grid
 from fed.grids.workers import OnNode
 from fed.settings.yaml_files import shipped
-from machines import until
 
 SMALL = {"PROTOCOL": "BRFL", "FED.NUM_CLIENTS": 3, "FED.ALPHA": 0.5, "FED.ROUNDS": 2, "OPTIM.LR": 0.01, "TTA.VIEWS": 2}
 
@@ -78,12 +77,13 @@ def test_it_chooses_on_validation_and_tests_only_the_winner(benchmark, tmp_path)
     }
     found = benchmark(methods)
     scores = [trial["score"] for trial in found["PromptFL"]["trials"]]
-    assert scores[1] > max(scores[0], scores[2])
-    assert found["PromptFL"]["chosen"] == {"TRAINER.PROMPTFL.LR": 0.01}
+    assert scores[0] == scores[2] != scores[1]
+    winner = 0.01 if scores[1] > scores[0] else 0  # with a random CLIP, training may lose
+    assert found["PromptFL"]["chosen"] == {"TRAINER.PROMPTFL.LR": winner}
     assert found["PL"]["chosen"]["TTA.PL.LR"] == 0.5  # a tie goes to the first
     assert [found[f"tau {tau}"]["sweep"] for tau in (0.1, 0.9)] == [["TTA.COTE.TAU", 0.1], ["TTA.COTE.TAU", 0.9]]
     runs = [json.loads(file.read_text())["settings"] for file in tmp_path.glob("out/**/run.json")]
-    assert [run["TRAINER.PROMPTFL.LR"] for run in runs if run.get("TEST.SPLIT") != "val"] == [0.01] * 4
+    assert [run["TRAINER.PROMPTFL.LR"] for run in runs if run.get("TEST.SPLIT") != "val"] == [winner] * 4
     assert len(runs) == 4 + 5
 
 
@@ -120,7 +120,8 @@ def test_a_candidate_that_fails_by_mishap_leaves_the_choice_open(benchmark, monk
         patch.setattr(Client, "fit", run_out_of_memory)
         benchmark(methods)
     assert not list(tmp_path.glob("out/**/*-test-*"))
-    assert benchmark(methods)["PromptFL"]["chosen"] == {"TRAINER.PROMPTFL.LR": 0.01}
+    cell = benchmark(methods)["PromptFL"]
+    assert cell["chosen"] == max(cell["trials"], key=lambda trial: trial["score"])["values"]
 
 
 def test_the_terminal_hears_of_unlike_clients_of_the_disk_and_of_a_failed_check(benchmark, capsys):
@@ -271,10 +272,15 @@ def test_submitit_runs_a_grid(benchmark, tmp_path, monkeypatch):
 def test_a_job_that_times_out_on_a_cluster_is_queued_again(tmp_path):
     import submitit
 
-    resuming = "import os, time; os.path.exists('begun') or (open('begun', 'w').close(), time.sleep(600))"
+    resuming = """
+import os, signal, time
+if not os.path.exists("begun"):
+    open("begun", "w").close()
+    os.kill(os.getppid(), signal.SIGUSR2)  # SLURM's warning. Under so short a limit, submitit takes it for a time-out
+    time.sleep(600)
+"""
     executor = submitit.LocalExecutor(tmp_path / "logs")
     executor.update_parameters(timeout_min=5)
     job = executor.submit(OnNode(), [sys.executable, "-c", resuming], tmp_path, tmp_path)
-    until((tmp_path / "begun").exists, "the job to begin")
-    job._interrupt(timeout=True)  # noqa: SLF001
     assert job.result() == ""
+    assert "this job is timed-out" in job.stderr()

@@ -57,9 +57,8 @@ def test_a_clients_predictions_and_its_exports_are_the_evaluators(run, scored, t
 
 @pytest.mark.parametrize("adapter", ["PL", "TENT", "TPT", "COTE", "Blend"])
 def test_an_adapters_predictions_are_the_evaluators(run, scored, tmp_path, adapter):
-    folder = run(
-        "TTA.METHODS", adapter, "TTA.COTE.TAU", 0.3, "TTA.PL.LR", 0.1, "FED.FINETUNE_EPOCHS", 1, trainer="COTE"
-    )
+    keys = "TTA.COTE.TAU", 0.3, "TTA.PL.LR", 0.1, "TTA.PL.BATCH_SIZE", 4, "TTA.TENT.BATCH_SIZE", 4
+    folder = run("TTA.METHODS", adapter, *keys, "FED.FINETUNE_EPOCHS", 1, trainer="COTE")
     files, scores = scored[-1]
     site = files[0].split("/")[-3]
     command("export", folder, tmp_path / "own.safetensors", "--client", site)

@@ -74,13 +74,15 @@ def test_mean_and_deviation_against_hand_values(runs, report):
     assert "±" not in report(runs / "seed1")
 
 
-def test_only_rows_whose_settings_differ_are_refused(runs, report, refusal):
+def test_only_rows_whose_settings_differ_are_kept_apart(runs, report, refusal):
     edit(runs / "seed2/run.json", lambda record: record["settings"].update({"TTA.TPT.LR": 1}))
     assert line_of("COTE", report(runs)).endswith(" 3")
     edit(runs / "seed2/run.json", lambda record: record["settings"].update({"FED.FINETUNE_LR": 0.5}))
-    line = refusal(report, runs)
-    assert "error: PromptFL+FT on" in line
-    assert "FED.FINETUNE_LR is -1.0 there and 0.5 here" in line
+    text = report(runs)
+    assert line_of("PromptFL", text).endswith(" 3")
+    assert re.search(
+        r"^PromptFL\+FT \(FED.FINETUNE_LR -1.0\) .* 2\n.*\(FED.FINETUNE_LR 0.5\) .* 1$", text, re.MULTILINE
+    )
     edit(runs / "seed3/run.json", lambda record: record["settings"].update(backbone="other"))
     assert "not the same backbone" in refusal(report, runs / "seed1", runs / "seed3")
 

@@ -45,7 +45,7 @@ def test_a_full_disk_names_the_file_and_the_run_carries_on_later(train_cold, tmp
         for writes in (1, 3, 6, 9):
             room = iter(range(writes, 0, -1))
             line = refusal(train_cold, "full", *keys)
-            assert f"No space left on device: '{tmp_path}" in line and "run the same command" in line
+            assert f"cannot use {tmp_path}" in line and "No space left" in line and "run the same command" in line
             assert not list(tmp_path.rglob("*.partial"))
     train_cold("full", *keys)
     train_cold("unbroken", *keys)

@@ -57,13 +57,14 @@ def findings(folder):
 
 
 def add_new_images(data):
-    for number, file in enumerate(sorted(write_images(data.with_name("new"), ["apple"], 4, seed=9).glob("*/*"))):
+    for number, file in enumerate(sorted(write_images(data.with_name("more"), ["apple"], 4, seed=9).glob("*/*"))):
         file.rename(data / "apple" / f"0_new{number}.png")
 
 
 def test_clean_data_gets_no_extra_line_and_new_images_move_no_other(train, data, tmp_path, capsys):
     train(data, "runs/old")
-    assert len(capsys.readouterr().out.partition("Classes: ")[2].partition("training images of")[0].splitlines()) == 2
+    between = capsys.readouterr().out.partition("Classes: ")[2].partition("training images of")[0].splitlines()[1:-1]
+    assert all(line.startswith("Not used") for line in between)
     assert not (tmp_path / "runs/old/data-check.csv").exists()
     add_new_images(data)
     train(data, "runs/new", "SEED", 2, "--model-dir", tmp_path / "runs/old", "--eval-only")

@@ -303,7 +303,7 @@ def test_an_adapter_is_refused_before_training_after_a_trainer_with_no_prompt(tr
         (["--backbone", "./absent"], "does not exist"),
         (["FED.NUM_CLIENTS", 25], "lower FED.NUM_CLIENTS to 24"),
         (["FED.NUM_CLIENTS", 1], "2 or more"),
-        (["DATASET.NUM_SHOTS", 4], "no few-shot setting"),
+        (["DATASET.NUM_SHOTS", 4], "set FED.SHOTS"),
         (["TRAINER.PROMPTFL.N_CTX", 73], "'blue whale.' after 73 context tokens does not fit"),
         (["--model-dir", "."], "no run folder"),
     ],

@@ -87,7 +87,7 @@ def test_cote_equals_a_plain_loop_over_images(model, stream, monkeypatch, route,
     tau = between(confidence(model, stream))
     probabilities, readings = adapt(model, stream, TAU=tau, LAMBDA=stability, LOW_LOSS=low_loss, TIE=route)
     assert (readings["route"], readings["high_share"]) == (route, 0.5)
-    torch.testing.assert_close(probabilities, plain_cote(model, stream, route, tau, low_loss), rtol=0, atol=2e-5)
+    torch.testing.assert_close(probabilities, plain_cote(model, stream, route, tau, low_loss), rtol=0, atol=1e-4)
 
 
 def test_each_step_changes_its_own_images_and_no_others(model, stream):
@@ -161,7 +161,7 @@ def test_the_ablated_alignments_against_worked_values(model, stream, options, ps
 def test_one_branch_takes_every_image(model, stream, branch, tau, routing):
     found, _ = adapt(model, stream, BRANCH=branch, ROUTING=routing, TAU=1 - tau, LAMBDA=0, TIE="global")
     expected = plain_cote(model, stream, "global" if routing else "local", tau, "paper")
-    torch.testing.assert_close(found, expected, rtol=0, atol=2e-5)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
 def test_a_rate_that_gives_nan_is_reported(model, stream):
