@@ -2,10 +2,11 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from fed.utils.text import a_few, composed
+from fed.utils.text import a_few
 
 log = logging.getLogger(__name__)
 
@@ -13,9 +14,10 @@ log = logging.getLogger(__name__)
 def spelling_key(name: str) -> str:
     """A key that is equal for names that differ only in case, spaces, underscores, a final stop or Unicode form.
 
-    Numbers stay apart, so part_1_12 is not part_11_2.
+    Invisible characters do not count. Numbers stay apart, so part_1_12 is not part_11_2.
     """
-    words = composed(name.casefold()).rstrip(" .,;:") or name
+    visible = "".join(one for one in name if one.isprintable() or one.isspace())
+    words = unicodedata.normalize("NFKC", visible.casefold()).rstrip(" .,;:") or name
     return re.sub(r"[\s_]", "", re.sub(r"(?<=\d)[\s_]+(?=\d)", "/", words))
 
 

@@ -108,7 +108,7 @@ ENGINE_OPTIONS = {
         "",
         simulation_only=True,
         names_content=True,
-        help="a run folder or [CoOp checkpoint](coop.md#checkpoints), whose weights the named trainer starts from",
+        help="a run folder, export or [CoOp checkpoint](coop.md#checkpoints), whose weights the named trainer starts from",
     ),
     "MODEL.PRECISION": Option(
         "fp32",

@@ -1,6 +1,7 @@
 """Progress: a bar on a terminal, and elsewhere a plain line now and then, so that no log file holds a bar."""
 
 import logging
+import math
 import sys
 from collections.abc import Iterable
 from io import StringIO
@@ -14,14 +15,18 @@ FIRST_LINE_SECONDS, LINE_SECONDS = 5, 30
 
 
 class _Lines(tqdm):
-    """Logs a line once the work has taken a few seconds, and then one at every longer interval."""
+    """Logs a line once the work has taken a few seconds, and then one at every longer interval.
+
+    Work that is a part of other work, such as one client's, logs only if no line of any kind has come for that long.
+    """
 
     monitor_interval = 0
-    _due = 0.0  # seconds after the start
+    _last_of_any = _last = -math.inf
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        if msg is None and (elapsed := self.format_dict["elapsed"]) >= self._due:  # tqdm passes "" to clear a bar
-            self._due = elapsed + LINE_SECONDS
+        now = self.start_t + self.format_dict["elapsed"] if msg is None else -math.inf  # tqdm passes "" to clear a bar
+        if now - (_Lines._last_of_any if self.pos else self._last) >= LINE_SECONDS:
+            _Lines._last_of_any = self._last = now
             log.info(str(self))
         return False
 

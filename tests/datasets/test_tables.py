@@ -175,6 +175,7 @@ def test_a_split_under_another_heading_is_used_or_else_named(tmp_path):
 def test_slips_of_typing_make_no_new_site_or_class(folder):
     table = [["path", "label", "site"], *rows(folder)]
     table[1][1:], table[2][1:] = [table[1][1].upper(), f"{table[1][2]}."], [f"{table[2][1]}.", table[2][2]]
+    table[3][2] = table[3][2].replace("o", "ｏ") + "\u200b"
     (folder / "list.csv").write_text(written(table), "utf-8")
     dataset = load_own(folder / "list.csv")
     assert (dataset.site_of_domain, len({item.label for item in dataset.train_x})) == (["north", "south"], 2)

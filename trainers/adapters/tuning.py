@@ -13,7 +13,7 @@ IMAGES_AT_ONCE = 256  # how many images' views are held in memory together
 START = Option(
     "local",
     choices=("local", "global", "clip"),
-    help="the model to start from. clip is the dataset's template, as in the method's paper",
+    help="the model to start from. clip is zero-shot CLIP with the dataset's template",
 )
 
 Loss = Callable[[Tensor], Tensor]  # from logits to a loss
