@@ -1,6 +1,8 @@
 """Lets a command find the run that it began, where its config alone would give another seed, rates or split."""
 
+import glob
 import logging
+import re
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import TypeVar
@@ -19,7 +21,10 @@ from fed.utils.errors import UserError
 log = logging.getLogger(__name__)
 
 # The first release set these keys in no preset, bar the files for one backbone, which apply as they did.
-_ADDED = "TRAINER.PROMPTFL.LR", "FED.FINETUNE_LR", "TTA.COTE.HIGH_LR", "TTA.COTE.LOW_LR", "TTA.PL.LR"
+_ADDED = (
+    *("TRAINER.PROMPTFL.LR", "TRAINER.FEDCSAP.LR", "FED.FINETUNE_LR"),
+    *("TTA.COTE.HIGH_LR", "TTA.COTE.LOW_LR", "TTA.PL.LR"),
+)
 
 AnyBackend = TypeVar("AnyBackend", bound=Backend)
 
@@ -39,7 +44,12 @@ def backend_for(
         source: an earlier run whose training it takes.
     """
     asked = _with_earlier_split(make_config(()), source or Source())
-    backend = make_backend(asked)
+    try:
+        backend = make_backend(asked)
+    except UserError:  # today's split may leave a small site no test image, where the first release's did not
+        if (as_before := _with_split_of_any(asked)) == asked:
+            raise
+        backend = make_backend(as_before)
 
     def placed(cfg: CfgNode) -> tuple[CfgNode, Path]:
         folder = locate(cfg, backend.title, current_settings(backend, cfg))
@@ -81,6 +91,15 @@ def _with_split_of(run: Path, cfg: CfgNode) -> CfgNode:
         not cfg.DATASET.SPLIT_FROM and has_own_folders(flatten(cfg)) and stored_record(run).get("role") != "server"
     )
     return changed(cfg, {"DATASET.SPLIT_FROM": str(run.absolute())}) if is_open and can_give_sides(run, cfg) else cfg
+
+
+def _with_split_of_any(cfg: CfgNode) -> CfgNode:
+    """With the split of a run on these images in any folder that OUTPUT_DIR's placeholders could name."""
+    pattern = Path(re.sub(r"\{\w+\}", "*", glob.escape(cfg.OUTPUT_DIR))).expanduser().absolute()
+    for run in sorted(Path(pattern.anchor).glob(str(pattern.relative_to(pattern.anchor)))):
+        if (record := stored_record(run)) and PRESETS not in record and can_give_sides(run, cfg):
+            return _with_split_of(run, cfg)
+    return cfg
 
 
 def _keys(settings: Values) -> Values:

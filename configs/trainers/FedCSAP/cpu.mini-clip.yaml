@@ -13,3 +13,5 @@ TRAINER:
     LR: 0.05
   FEDTPG:
     LR: 1.0
+  FEDCSAP:
+    LR: -1.0

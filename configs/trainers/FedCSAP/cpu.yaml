@@ -19,5 +19,7 @@ FED:
 TRAINER:
   COOP:
     N_CTX: 4
+  FEDCSAP:
+    LR: 0.0003  # chosen on validation, where FedTPG's rate lost five points
   FEDMAPLE:
     MAX_ROUNDS: 5  # it cannot use the feature cache
