@@ -26,7 +26,7 @@ if Image.MAX_IMAGE_PIXELS == 2**30 // 4 // 3:
 # Pillow's plug-ins raise errors with no common base class on a damaged file.
 FAILURES = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, struct.error, Image.DecompressionBombError)
 
-_JPEGS, _LOSSY = ("JPEG", "MPO"), ("WEBP", "AVIF", "HEIF", "JPEG2000")
+_JPEGS, _LOSSY = ("JPEG", "MPO"), ("AVIF", "HEIF", "JPEG2000")
 _METADATA_MARKERS = {bytes([0xFF, marker]) for marker in (*range(0xE0, 0xF0), 0xFE)}  # APPn and COM
 _LARGEST_KEPT, _SHRUNK_TO = 2**24, 2**22  # pixels. A phone's usual 12 million are kept, and no backbone needs more
 _BLANK_GRID, _BLANK_LEVELS = 32, 6  # a blank image spans at most this many grey levels, once shrunk to about this side

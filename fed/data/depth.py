@@ -5,6 +5,7 @@ from PIL import Image
 
 _CAMERA_BITS = 8, 10, 12, 14, 16
 _DARKEST = 1 / 16  # an image whose brightest value is below this share of white would be read as black
+_STRAY = 1 / 1000  # so small a share of the pixels may be faults of the sensor
 _CURE = "save it with 8 bits, scaled as you want it seen"
 
 
@@ -23,10 +24,13 @@ def bits_used(values: np.ndarray) -> int:
     lowest, highest = values.min(), values.max()
     if lowest < 0 or highest >= 2**16:
         raise ValueError(f"its values, {lowest:g} to {highest:g}, fit no bit depth; {_CURE}")
-    is_fraction = values.dtype.kind == "f" and highest <= 1
+    is_fraction = values.dtype.kind == "f" and highest <= 1.01  # resampling overshoots a little
     if 0 < highest < _DARKEST * (1 if is_fraction else 255):
         raise ValueError(f"its brightest value is only {highest:g}, so its bit depth cannot be told; {_CURE}")
-    return 0 if is_fraction else next(bits for bits in _CAMERA_BITS if highest <= 2**bits - 1 or bits == 16)
+    bits = 0 if is_fraction else next(bits for bits in _CAMERA_BITS if highest <= 2**bits - 1 or bits == 16)
+    if bits > 8 and np.mean(values >= 2**bits / 4) <= _STRAY and np.count_nonzero(values) > values.size / 2:
+        raise ValueError(f"only a few stray pixels reach {highest:g}, so its bit depth cannot be told; {_CURE}")
+    return bits
 
 
 def grey_values(image: Image.Image) -> np.ndarray:

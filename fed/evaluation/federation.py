@@ -139,4 +139,8 @@ def val_is_test(dataset: Any) -> bool:
 
 
 def _content(examples: Sequence[Example]) -> list[tuple[str, int]]:
-    return [(example.picture.identity, example.label) for example in examples]
+    # The first release read rescaled images as black, so its runs on them must not pass for today's.
+    return [
+        (one.picture.identity + ("rescaled" if "rescaled" in one.picture.look.variant else ""), one.label)
+        for one in examples
+    ]

@@ -4,8 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from fed.clip.weights import absolute_name
+from fed.data.sides import summary_of
 from fed.predict.model import LoadedModel
+from fed.runs.dealing import trained_in
 from fed.runs.stored import StoredRun
+from fed.settings.keys import default_values
+from fed.settings.values import nest
 from fed.utils.errors import UserError
 
 
@@ -26,7 +30,9 @@ def export_model(
             f"{portable.method} needs what its clients keep to themselves ({', '.join(personal)}); pass "
             f"--mean-of-clients to put the mean of that in the file, or --client with {run.choice_of_clients()}"
         )
-    replace(portable, backbone=absolute_name(backbone or portable.backbone)).write(destination)
+    trained = trained_in(folder, nest(default_values() | run.values))
+    trained_on = {} if trained is None else summary_of(trained)
+    replace(portable, backbone=absolute_name(backbone or portable.backbone), trained_on=trained_on).write(destination)
     lines = [f"Wrote {destination}: {portable.whose()}, for {len(portable.classes)} classes"]
     if client and (others := model.pool.trainer.holds_from_other_clients):
         lines.append(f"It also holds {others}, without which this model does not work.")

@@ -45,6 +45,7 @@ class PortableModel:
         client: the client whose model this is; empty for the global model.
         site: the name of that client's site, if it has one.
         preprocessing: the backbone's image preprocessing.
+        trained_on: a summary of the user's own images that it was trained on; empty if they cannot be told.
         trained: all the trainer's tensors after the last round.
         shared: the server's tensors, if it deployed others to this client.
         personalised: the trainer's tensors after the client's fine-tuning; empty if there was none.
@@ -63,6 +64,7 @@ class PortableModel:
     client: str = ""
     site: str = ""
     preprocessing: dict[str, Any] = field(default_factory=dict)
+    trained_on: dict[str, Any] = field(default_factory=dict)
     trained: Tensors = field(default_factory=dict)
     shared: Tensors = field(default_factory=dict)
     personalised: Tensors = field(default_factory=dict)

@@ -89,6 +89,9 @@ class RemoteBackend:
         self._record, self._sites = record, sites
         self.data_hashes = {key: record["settings"][key] for key in self.data_hashes}
 
+    def rescores(self, folder: Path) -> bool:
+        return False
+
     def check_data(self, folder: Path) -> None:
         """Does nothing, since each site checks its own images."""
 

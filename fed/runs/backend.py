@@ -39,6 +39,9 @@ class Backend(Protocol):
     def resume(self, folder: Path) -> None:
         """Take over what an earlier attempt in this folder has settled about the clients."""
 
+    def rescores(self, folder: Path) -> bool:
+        """Whether `resume` will set this folder's scores aside, since they count images that are now left out."""
+
     def check_data(self, folder: Path) -> None:
         """Report what is amiss in the user's own data, on the terminal and in a file in this folder."""
 

@@ -63,7 +63,7 @@ class DataCheck:
                 examples = [example for of_side in sides.values() for example in of_side]
                 images = list(_listed(dataset, sides, left_out, dealt if is_pooled else None))
                 is_trained_on = any(client.dataset == title for client in dealt.clients.values())
-                self.images += images if is_trained_on else [image._replace(side="test") for image in images]
+                self.images += images
                 self.findings += [*_of_images(images, examples), *_of_groups(images, is_trained_on and not is_pooled)]
 
     def report(self, folder: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from yacs.config import CfgNode
 
 from fed.data.loading import Loader, load_dataset, load_datasets
-from fed.data.sides import read_list
+from fed.data.sides import read_trained
 from fed.evaluation.federation import Federation
 from fed.evaluation.protocols import make_federation, with_sites_as_clients
 from fed.runs.identity import hashes_of
@@ -39,20 +39,48 @@ def has_own_folders(values: Mapping[str, Any]) -> bool:
 
 
 def can_give_sides(run: Path, cfg: CfgNode) -> bool:
-    """Whether this earlier run tells the sides of the config's images: by its list, or else by the old rule.
+    """Whether this earlier run tells the sides of the config's images: by its list, or else by the old rule."""
+    return read_trained(run) is not None or _as_first_dealt(run, _where(cfg)) is not None
 
-    The first release kept no list. Its rule gives its sides again only if the data still has the run's hashes.
+
+def trained_in(run: Path, cfg: CfgNode) -> set[str] | None:
+    """The fingerprints of the user's own images that this run has trained on, or None if they cannot be told."""
+    if (listed := read_trained(run)) is not None:
+        return listed
+    record = stored_record(run)
+    if record.get("role") != "server" and not has_own_folders(record.get("settings", {})):
+        return set()
+    federation = _as_first_dealt(run, _where(cfg)) or _as_first_dealt(run, {})
+    return _training_fingerprints(federation) if federation else None
+
+
+def trained_so_far(cfg: CfgNode, federation: Federation) -> set[str]:
+    """The fingerprints of this run's training images, and of those of the earlier run whose split it keeps."""
+    earlier = trained_in(Path(cfg.DATASET.SPLIT_FROM).expanduser(), cfg) if cfg.DATASET.SPLIT_FROM else None
+    return _training_fingerprints(federation) | (earlier or set())
+
+
+def _training_fingerprints(federation: Federation) -> set[str]:
+    return {example.picture.fingerprint for client in federation.clients.values() for example in client.train}
+
+
+def _where(cfg: CfgNode) -> dict[str, Any]:
+    return {key: value for key, value in flatten(cfg).items() if key in _WHERE_IT_IS_NOW}
+
+
+def _as_first_dealt(run: Path, moved: Mapping[str, Any]) -> Federation | None:
+    """The first release kept no list. Its rule gives its clients again only if the data still has the run's hashes.
+
+    Args:
+        moved: the keys that say where the data is, in place of the run's own.
     """
-    if read_list(run):
-        return True
     record = stored_record(run)
     if not (record and has_own_folders(record["settings"]) and (run / CONFIG).is_file()):
-        return False
-    now = {key: value for key, value in flatten(cfg).items() if key in _WHERE_IT_IS_NOW}
-    then = nest(default_values() | read_yaml(run / CONFIG) | now | {"DATASET.SPLIT_FROM": str(run)})
+        return None
+    then = nest(default_values() | read_yaml(run / CONFIG) | dict(moved) | {"DATASET.SPLIT_FROM": str(run)})
     try:
         with silenced():
             _, _, federation = deal(then, centralised=len(record["clients"]) == 1)
     except UserError:
-        return False
-    return hashes_of(federation).items() <= record["settings"].items()
+        return None
+    return federation if hashes_of(federation).items() <= record["settings"].items() else None

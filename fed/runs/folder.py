@@ -70,7 +70,7 @@ def check_folder(folder: Path, backend: Backend, hosted: bool) -> None:
     `hosted` says that we run inside CoOp's train.py.
     """
     if stored_record(folder):
-        if changes := changes_of(folder, backend):
+        if (changes := changes_of(folder, backend)) and not backend.rescores(folder):
             raise UserError(f"{folder} holds a run with other settings ({changes}); set another OUTPUT_DIR")
     elif name := _foreign_file(folder, [method.name for method in backend.methods], hosted):
         raise UserError(f"{folder} holds a {name} that is not from fedprompt; set another OUTPUT_DIR")

@@ -10,18 +10,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fed.data.sides import read_list
 from fed.evaluation.scoring_client import CALIBRATION, SCORES
 from fed.federation.client import PERSONALISED
 from fed.federation.loop import rounds_done
 from fed.federation.trainer import Trainer
 from fed.runs import coop_checkpoints
 from fed.runs.backend import Backend
-from fed.runs.dealing import can_give_sides
 from fed.runs.identity import changes_since, current_settings
 from fed.runs.initial_weights import InitialWeights, Use
 from fed.runs.layout import RECORD, stored_record
 from fed.runs.method import Method
+from fed.runs.seen_images import check_export, check_run
 from fed.runs.stored import StoredRun
 from fed.settings.stages import BACKBONE, WRAPPED_PREFIX, of_fine_tuning, of_training, without_code
 from fed.settings.values import Values
@@ -165,30 +164,11 @@ class Reuse:
             raise UserError(
                 f"{file} was trained with another backbone; set MODEL.BACKBONE.NAME to {record['backbone']}"
             )
+        check_export(file, record.get("trained_on", {}), self._backend)
         own = under("personalised/", tensors) or under("trained/", tensors)
         if use == "initial":  # a buffer describes the images of the export's client, and not ours
             own = {name: tensor for name, tensor in own.items() if name not in dict(method.trainer.named_buffers())}
         return InitialWeights(file, own, use, classnames=tuple(record["trained_classes"]))
-
-    def _check_split(self, run: StoredRun) -> None:
-        """Refuse weights that may have been trained on images which our own split would now score."""
-        cfg, earlier = self._backend.cfg, run.record["dataset"].split("+")
-        if cfg.DATASET.SPLIT_FROM and Path(cfg.DATASET.SPLIT_FROM).expanduser().resolve() == run.folder.resolve():
-            return
-        trained = {image.fingerprint for image in read_list(run.folder) if image.side == "train"}
-        scored = {one.picture.fingerprint for examples in self._backend.federation.test_sets() for one in examples}
-        if trained & scored:
-            raise UserError(f"{run.folder} trained on images that this run would score; set DATASET.SPLIT_FROM to it")
-        for title, dataset in self._backend.datasets.items():
-            is_split_by_us = getattr(dataset, "is_own_data", False) and not dataset.official_split
-            if not (is_split_by_us and title in earlier) or trained:
-                continue
-            if can_give_sides(run.folder, cfg):
-                raise UserError(f"{run.folder} split {title} by the first release's rule; set DATASET.SPLIT_FROM to it")
-            raise UserError(
-                f"{run.folder} is from the first release, and {title} has changed since, so its training images can "
-                "no longer be told; restore the folder as it was, or train anew"
-            )
 
     def _of_run(self, method: Method, run: StoredRun, use: Use) -> InitialWeights:
         settings = run.record["settings"]
@@ -196,7 +176,7 @@ class Reuse:
             raise UserError(f"{run.folder} holds no finished {method.name}; name a run that does")
         if changes := self._changes_since(run.folder, partial(_of_model, node=method.node)):
             raise UserError(f"{run.folder} holds another model ({changes}); use its backbone and its keys")
-        self._check_split(run)
+        check_run(run.folder, self._backend)
         shared, progress = run.checkpoint(method.name)
         kept_here = {client: last for client, last in progress["clients"].items() if last and not run.is_servers}
         if use == "final" and any(run.personal(method.name, client, last) for client, last in kept_here.items()):

@@ -24,7 +24,7 @@ from fed.federation.loop import Round
 from fed.federation.messages import Transport
 from fed.runs.backend import Watch
 from fed.runs.data_check import DataCheck
-from fed.runs.dealing import deal
+from fed.runs.dealing import deal, trained_so_far
 from fed.runs.folder import has_scored_copies, set_scores_aside
 from fed.runs.identity import backbone_title, clients_record, hashes_of, with_seed
 from fed.runs.layout import stored_record
@@ -62,7 +62,8 @@ class Simulation:
     ) -> None:
         self.cfg, self.backbone, self.clip = cfg, backbone, clip
         self.datasets, self._dealt = datasets, federation
-        federation, left_out = screened(federation, datasets, cfg.TEST.SPLIT, is_pooled(cfg), _trained_before(cfg))
+        self._trained = trained_so_far(cfg, federation)
+        federation, left_out = screened(federation, datasets, cfg.TEST.SPLIT, is_pooled(cfg), self._trained)
         self.federation, self._data_check = federation, DataCheck(datasets, self._dealt, left_out, is_pooled(cfg))
         self.title = "+".join(dict.fromkeys(client.dataset for client in federation.clients.values()))
         self.data_hashes = hashes_of(federation)
@@ -85,8 +86,11 @@ class Simulation:
 
     def resume(self, folder: Path) -> None:
         """The config and the data give the same clients every time. Only the first release scored other images."""
-        if has_scored_copies(folder, self._dealt, self.federation):
+        if self.rescores(folder):
             set_scores_aside(folder, self.federation)
+
+    def rescores(self, folder: Path) -> bool:
+        return has_scored_copies(folder, self._dealt, self.federation)
 
     def check_data(self, folder: Path) -> None:
         """Refuse a folder whose levels seem swapped, unless the run has begun, and report what else is amiss."""
@@ -108,7 +112,7 @@ class Simulation:
         for notice in slow_precision(self.cfg.MODEL.PRECISION, self.clip.device):
             log.warning(notice)
         if self._data_check.images and not read_list(folder):
-            write_list(folder, self._data_check.images)
+            write_list(folder, self._data_check.images, self._trained)
         yield clients_record(self.federation)
 
     def encode(self, stopwatch: Stopwatch) -> None:
@@ -162,12 +166,6 @@ def simulated_run(
     with messages.listening(), stopwatch.timing("set-up"):
         backend = backend_for(lambda keys: resolve(chosen, preset, left_out=keys), Simulation.load, source)
     return Runner(backend, chosen, source, messages=messages, stopwatch=stopwatch)
-
-
-def _trained_before(cfg: CfgNode) -> set[str]:
-    """The fingerprints of the training images of the earlier run whose split this one keeps."""
-    earlier = read_list(Path(cfg.DATASET.SPLIT_FROM).expanduser()) if cfg.DATASET.SPLIT_FROM else []
-    return {image.fingerprint for image in earlier if image.side == "train"}
 
 
 def _pictures(image_sets: Iterable[Sequence[Example]]) -> list[Picture]:

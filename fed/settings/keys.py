@@ -70,6 +70,11 @@ ENGINE_OPTIONS = {
         help="an earlier run, whose images [keep their sides](datasets.md#the-split). By default, the run that this "
         "one resumes or takes weights from",
     ),
+    "DATASET.UNSEEN": _own_data(
+        False,
+        may_change=True,
+        help="your word that loaded weights [never saw](datasets.md#the-split) these images",
+    ),
     "DATALOADER.NUM_WORKERS": _machine(
         4, at_least=0, for_predict=True, help="threads that decode images; with a GPU, also processes that corrupt them"
     ),
@@ -108,7 +113,7 @@ ENGINE_OPTIONS = {
         "",
         simulation_only=True,
         names_content=True,
-        help="a run folder, export or [CoOp checkpoint](coop.md#checkpoints), whose weights the named trainer starts from",
+        help="a run folder, export or [CoOp checkpoint](coop.md#checkpoints) for the named trainer to start from",
     ),
     "MODEL.PRECISION": Option(
         "fp32",

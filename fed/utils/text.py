@@ -20,9 +20,8 @@ def read_text(path: Path, what: str) -> str:
     """The file's text, in whichever usual encoding. `what` names the kind of file in an error."""
     try:
         content = path.read_bytes()
-        return content.decode(
-            chardet.detect(content, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-        ).removeprefix("\ufeff")
+        found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+        return content.decode(found["encoding"] or "utf-8").removeprefix("\ufeff")
     except OSError as error:
         raise UserError(f"cannot read {what} {path} ({error.strerror}); check its path") from error
     except UnicodeError as error:

@@ -161,3 +161,17 @@ def test_a_very_large_image_is_shrunk_as_it_is_decoded(mode, kind, monkeypatch):
     monkeypatch.setattr("fed.data.decoding._SHRUNK_TO", 100_000)
     assert abs(shown(content) - np.asarray(whole.reduce(4))).mean() < 1
     assert check(content).variant
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14])
+def test_a_hot_pixel_never_darkens_an_image(bits):
+    values = np.linspace(1, 2**bits - 1, 64 * 64).reshape(64, 64).astype(np.uint16)
+    values[3, 3] = 2**16 - 1
+    with pytest.raises(ValueError, match="stray pixels"):
+        decode(saved(Image.fromarray(values), "TIFF"))
+
+
+def test_a_lossless_webp_is_a_copy_of_its_png():
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 16, 3), dtype=np.uint8))
+    png, webp = (check(saved(image, kind, lossless=True), closely=True) for kind in ("PNG", "WEBP"))
+    assert png.fingerprint == webp.fingerprint

@@ -4,6 +4,7 @@ import csv
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -12,8 +13,9 @@ import fed
 import support
 from fed.cli.main import main
 from fed.data.sides import read_list
-from fed.datasets.reading.splits import seeded_split
+from fed.datasets.reading.splits import content_split, seeded_split
 from fed.federation.client import Client
+from fed.runs.layout import PRESETS
 from support import CLASSES, needs_shared, stored_tensors, write_images
 
 OFFICIAL = ["PROTOCOL", "official", "FED.ROUNDS", 1, "FED.NUM_CLIENTS", 2]
@@ -181,15 +183,75 @@ def test_a_first_release_run_whose_data_has_changed_only_predicts(train, data, t
     assert sides(tmp_path / "same") != sides(train(data, "new") and tmp_path / "new")
     add_new_images(data)
     assert "not the same images" in refusal(train, data, "old")
-    assert "has changed since" in refusal(train, data, "grown", "--model-dir", tmp_path / "old", "--eval-only")
+    scoring = "--model-dir", tmp_path / "old", "--eval-only"
+    for folder in (data, shutil.copytree(data, tmp_path / "renamed")):
+        assert "has changed since" in refusal(train, folder, "grown", *scoring)
+    other = write_images(tmp_path / "other", CLASSES[:3], seed=9)
+    assert scored(train(other, "elsewhere", *scoring, "DATASET.UNSEEN", True))
     assert len(fed.Predictor(tmp_path / "old").predict(data)) == 64
 
 
 def test_a_first_release_run_that_scored_copies_is_scored_again(train, leaky, tmp_path, monkeypatch):
     before = as_first_released(train, monkeypatch, leaky, "run")
     monkeypatch.setattr(Client, "take_steps", lambda *_: pytest.fail("trained again"))
+    train(leaky, "run", "--no-train")
     assert (scored(before), scored(train(leaky, "run"))) == (22, 17)
     assert json.loads((tmp_path / "run/with-copies-results.json").read_text()) == before
+
+
+def test_a_first_release_run_resumes_though_todays_split_would_not_do(train, sites, tmp_path, monkeypatch):
+    before = as_first_released(train, monkeypatch, sites, "by/{settings}")
+    (file,) = tmp_path.rglob("run.json")
+    file.write_text(json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != PRESETS}))
+    monkeypatch.setattr(f"{content_split.__module__}.side_of", lambda _: "train")
+    assert train(sites, "by/{settings}") == before
+
+
+def test_a_first_release_run_on_images_that_it_read_as_black_is_not_resumed(train, tmp_path, monkeypatch, refusal):
+    for number, values in enumerate(np.random.default_rng(0).integers(0, 1024, (24, 16, 16), dtype=np.uint16)):
+        (folder := tmp_path / "camera" / CLASSES[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(values).save(folder / f"{number}.tif")
+    with monkeypatch.context() as patch:
+        patch.setattr("fed.data.decoding._is_rescaled", lambda _: False)
+        as_first_released(train, monkeypatch, tmp_path / "camera", "old")
+    assert "not the same" in refusal(train, tmp_path / "camera", "old")
+
+
+def test_a_first_release_run_guards_a_grown_copy_of_its_data(train, data, tmp_path, monkeypatch, refusal):
+    as_first_released(train, monkeypatch, data, "old")
+    add_new_images(grown := shutil.copytree(data, tmp_path / "grown"))
+    said = refusal(train, grown, "new", "--model-dir", tmp_path / "old", "--eval-only")
+    assert "trained on images that this run would score" in said
+
+
+def test_an_export_is_scored_only_on_images_that_it_cannot_have_seen(train, data, tmp_path, refusal):
+    for name, keys in (("by-content", ()), ("pooled", ("PROTOCOL", "BRFL"))):
+        train(data, name, *keys)
+        main(["export", str(tmp_path / name), str(tmp_path / f"{name}.safetensors")])
+    pooled = "MODEL.INIT_WEIGHTS", tmp_path / "pooled.safetensors"
+    assert "may have been trained" in refusal(train, data, "leak", *pooled)
+    assert scored(train(data, "same-clients", *pooled, "PROTOCOL", "BRFL"))
+    add_new_images(data)
+    assert scored(train(data, "grown", "MODEL.INIT_WEIGHTS", tmp_path / "by-content.safetensors"))
+
+
+def test_what_weights_have_seen_passes_down_the_generations(train, data, tmp_path):
+    train(data, "first", "PROTOCOL", "BRFL")
+    train(data, "second", "PROTOCOL", "BRFL", "SEED", 2, "MODEL.INIT_WEIGHTS", tmp_path / "first")
+    train(data, "third", "--model-dir", tmp_path / "second", "--eval-only")
+    seen = {one.fingerprint for run in ("first", "second") for one in read_list(tmp_path / run) if one.side == "train"}
+    tested = {one.fingerprint for one in read_list(tmp_path / "third") if one.side == "test" and not one.left_out}
+    assert tested
+    assert not tested & seen
+
+
+def test_a_run_with_a_target_of_the_users_resumes(train, data, tmp_path):
+    keys = "PROTOCOL", "cross_dataset", "DATASET.TARGETS", write_images(tmp_path / "other", CLASSES[:3], seed=9)
+    assert train(data, "run", *keys) == train(data, "run", *keys)
+
+
+def test_a_few_shot_run_with_copies_resumes(train, leaky):
+    assert train(leaky, "run", "DATASET.NUM_SHOTS", 2) == train(leaky, "run", "DATASET.NUM_SHOTS", 2)
 
 
 @needs_shared
