@@ -1,6 +1,7 @@
 """Differential privacy for whole clients, against anyone who sees the shared tensors but not the uploads."""
 
 import math
+import secrets
 import warnings
 from collections.abc import Iterable, Mapping
 from importlib.util import find_spec
@@ -23,17 +24,22 @@ class Noise:
 
     def __init__(self, clip: float, noise: float) -> None:
         self._clip, self._noise = clip, noise
-        self._rng = np.random.default_rng()  # from the system's entropy: whoever knew a seed could subtract the noise
 
     def aggregate(self, shared: Tensors, uploads: Mapping[str, Upload]) -> Tensors:
         """The shared tensors, moved by the noisy mean of the clipped updates."""
         before = _flat(shared, shared)
-        total = torch.from_numpy(self._rng.normal(0, self._noise * self._clip, len(before)))
+        total = _secure_normal(len(before)) * self._noise * self._clip
         for upload in uploads.values():
             update = _flat(upload.tensors, shared) - before
             total += update / max(1.0, update.norm().item() / self._clip)
         parts = (before + total / len(uploads)).split([tensor.numel() for tensor in shared.values()])
         return {name: part.view_as(like).to(like) for (name, like), part in zip(shared.items(), parts, strict=True)}
+
+
+def _secure_normal(count: int) -> torch.Tensor:
+    """Standard normal doubles from the system's secure source. Whoever could predict the noise could subtract it."""
+    whole = np.frombuffer(secrets.token_bytes(8 * count), np.uint64) >> 12
+    return torch.special.ndtri(torch.from_numpy((whole + 0.5) / 2**52))
 
 
 def _flat(tensors: Tensors, names: Iterable[str]) -> torch.Tensor:

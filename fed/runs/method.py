@@ -147,7 +147,8 @@ class Method:
         self.pool = self._make_pool(self.trainer, self.mode, cfg.DATALOADER.CHUNK)
         self.server = server_of(cfg, self.pool)
         self.epsilon: float | None = None
-        if cfg.FED.DP_CLIP and self.mode == "federated" and self.pool.initial_shared:
+        # The noise covers nothing that loaded weights had already learned.
+        if cfg.FED.DP_CLIP and self.mode == "federated" and self.pool.initial_shared and not self.initial_weights:
             self.epsilon = epsilon(cfg.FED.DP_NOISE, self.rounds, cfg.FED.DP_DELTA)
 
 

@@ -24,13 +24,18 @@ def notes(cfg: CfgNode, methods: Sequence[Method], datasets: Mapping[str, Any]) 
             lines.append(_privacy(cfg, method.name, method.epsilon))
         if method.initial_weights:
             lines.append(method.initial_weights.note(method.name))
+            if cfg.FED.DP_NOISE:
+                lines.append(
+                    f"{method.name} claims no ε, since the noise does not cover what those weights had learned."
+                )
             if "BRFL" in (cfg.PROTOCOL, method.initial_weights.protocol):
                 lines.append(
                     "BRFL deals training and test images anew, so those weights may have seen the test images."
                 )
         if method.rounds not in (0, method.usual_rounds):
             lines.append(f"{method.name} trained for {method.rounds} rounds, not {method.usual_rounds}.")
-    if cfg.FED.DP_NOISE and len(noisy := [method.rounds for method in trained if method.epsilon is not None]) > 1:
+    noisy = [method.rounds for method in trained if method.epsilon is not None]
+    if cfg.FED.DP_NOISE and len(noisy) > 1 and not any(method.initial_weights for method in trained):
         lines.append(f"Together they have ε = {epsilon(cfg.FED.DP_NOISE, sum(noisy), cfg.FED.DP_DELTA):,.2f}.")
     lines += [f"{method.name}: {note}" for method in methods for note in method.trainer.notes]
     stepping = [method for method in trained if method.takes_steps]

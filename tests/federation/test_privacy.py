@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from scipy.optimize import brentq
-from scipy.stats import norm
+from scipy.stats import kstest, norm
 
 from fed import Upload
 from fed.federation.privacy import Noise, epsilon
@@ -57,3 +57,19 @@ def test_clipping_alone_claims_no_privacy_and_noise_needs_clipping(train, refusa
     assert results["epsilon"] == {}
     assert any("no guarantee" in note for note in results["notes"])
     assert "set that too" in refusal(train, "noisy", "FED.DP_NOISE", 1)
+
+
+@pytest.mark.parametrize("how", [("--eval-only", "--model-dir"), ("MODEL.INIT_WEIGHTS",)])
+def test_no_epsilon_is_claimed_for_weights_that_learned_without_noise(train, tmp_path, how):
+    train("plain", trainer="PromptFL")
+    results = train("noisy", *how, tmp_path / "plain", "FED.DP_CLIP", 0.1, "FED.DP_NOISE", 5, trainer="PromptFL")
+    assert results["epsilon"] == {}
+    assert [note for note in results["notes"] if "ε" in note] == [
+        "PromptFL claims no ε, since the noise does not cover what those weights had learned."
+    ]
+
+
+def test_the_noise_is_normal():
+    zeros = {"a": torch.zeros(200_000, dtype=torch.float64)}
+    noise = Noise(clip=1, noise=1).aggregate(zeros, {"1": Upload(zeros, 1)})["a"]
+    assert kstest(noise.numpy(), "norm").statistic < 0.01  # chance alone gets there once in 10¹⁷ runs
