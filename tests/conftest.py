@@ -50,6 +50,7 @@ def shortcuts(backbone, monkeypatch):
 def own_home(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDPROMPT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
     monkeypatch.delenv("DATA", raising=False)
     monkeypatch.delenv("CFG", raising=False)
 

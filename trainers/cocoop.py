@@ -18,7 +18,7 @@ class CoCoOp(ContextTrainer):
     prompts_per_image = True
     coop_equivalent = "CoCoOp"
     defaults = {
-        "N_CTX": Option(16, at_least=1, help="context tokens, drawn from N(0, 0.02²)"),
+        "N_CTX": Option(16, at_least=1, at_most=1000, help="context tokens, drawn from N(0, 0.02²)"),
         "CTX_INIT": Option(
             "",
             yields_to="N_CTX",
@@ -45,4 +45,4 @@ class CoCoOp(ContextTrainer):
 class FedCoCoOp(FederatedBaseline, CoCoOp):
     """CoCoOp with four tokens; the server averages the context and the network."""
 
-    defaults = {"N_CTX": Option(4, at_least=1)}
+    defaults = {"N_CTX": Option(4, at_least=1, at_most=1000)}

@@ -16,7 +16,7 @@ class CoOp(ContextTrainer):
     mode = "centralised"
     coop_equivalent = "CoOp"
     defaults = {
-        "N_CTX": Option(16, at_least=1, help="context tokens, drawn from N(0, 0.02²)"),
+        "N_CTX": Option(16, at_least=1, at_most=1000, help="context tokens, drawn from N(0, 0.02²)"),
         "CTX_INIT": Option(
             "",
             yields_to="N_CTX",
@@ -58,4 +58,4 @@ class CoOp(ContextTrainer):
 class FedCoOp(FederatedBaseline, CoOp):
     """CoOp with four tokens, averaged by the server."""
 
-    defaults = {"N_CTX": Option(4, at_least=1)}
+    defaults = {"N_CTX": Option(4, at_least=1, at_most=1000)}

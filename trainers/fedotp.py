@@ -21,7 +21,7 @@ class FedOTP(ContextTrainer):
     first_round_needs_all = True
     uses_learned_class_features = True
     defaults = {
-        "N_CTX": Option(16, at_least=1, help="tokens of each of the two contexts"),
+        "N_CTX": Option(16, at_least=1, at_most=1000, help="tokens of each of the two contexts"),
         "GAMMA": Option(0.8, above=0, at_most=1, help="the mass that is transported from the prompts to the patches"),
         "EPS": Option(
             0.1,

@@ -17,7 +17,7 @@ class KgCoOp(CoOp):
 
     uses_learned_class_features = True
     defaults = {
-        "N_CTX": Option(4, at_least=1),
+        "N_CTX": Option(4, at_least=1, at_most=1000),
         "W": Option(
             8.0,
             at_least=0,

@@ -18,7 +18,7 @@ class MaPLe(ContextTrainer):
     mode = "centralised"
     needs = ("pixels",)
     defaults = {
-        "N_CTX": Option(2, at_least=1, help="prompt tokens in each block"),
+        "N_CTX": Option(2, at_least=1, at_most=1000, help="prompt tokens in each block"),
         "CTX_INIT": Option(
             "a photo of a",
             yields_to="N_CTX",

@@ -24,7 +24,7 @@ class pFedMoAP(ContextTrainer):
     holds_from_other_clients = "other clients' prompts, as its experts"
     uses_learned_class_features = True
     defaults = {
-        "N_CTX": Option(16, at_least=1, help="tokens of each context"),
+        "N_CTX": Option(16, at_least=1, at_most=1000, help="tokens of each context"),
         "EXPERTS": Option(
             10,
             at_least=2,

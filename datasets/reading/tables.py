@@ -212,6 +212,9 @@ def _parse(file: Path, text: str, delimiter: str) -> _Parsed:
                 rows[line] = cells
             line = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            limit = f"the limit of {csv.field_size_limit():,} characters"
+            return _Parsed(rows, f"line {line} of {file} starts a cell past {limit}; shorten it, or close its quote")
         return _Parsed(rows, f"line {line} of {file} has a stray quote ({error}); remove it, or quote the whole cell")
     return _Parsed(rows)
 

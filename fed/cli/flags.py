@@ -44,6 +44,7 @@ def add_output(parser: argparse.ArgumentParser, styles: Mapping[str, str]) -> No
     """`styles` gives the format for each suffix."""
     parser.add_argument("--format", choices=list(styles.values()), help="by default the output's suffix, or text")
     parser.add_argument("--output", "-o", metavar="FILE", help="in place of the terminal")
+    parser.add_argument("--overwrite", action="store_true", help="replace FILE even if it is not our unedited output")
 
 
 def add_moved_backbone(parser: argparse.ArgumentParser) -> None:

@@ -24,11 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    output = Output.chosen(args.output, args.format, _STYLES)
-    from fed.predict.formats import check_output, read_classes, write_predictions
+    output = Output.chosen(args.output, args.format, _STYLES, args.overwrite)
+    output.check()
+    from fed.predict.formats import read_classes, write_predictions
     from fed.predict.predictor import Predictor
 
-    check_output(output)
     predictor = Predictor(
         args.run,
         client=args.client,

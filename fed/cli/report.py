@@ -19,5 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from fed.report.render import render
 
-    output = Output.chosen(args.output, args.format, _STYLES)
+    output = Output.chosen(args.output, args.format, _STYLES, args.overwrite)
+    output.check()
     output.write(render([path.expanduser() for path in args.paths], output.style))

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from fed.utils.errors import UserError
+from fed.utils.limits import MOST_FOLDER_DEPTH
 from fed.utils.text import composed, printable
 
 log = logging.getLogger(__name__)
@@ -67,6 +69,8 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 def _walk(folder: Path, suffixes: set[str], above: tuple[Path, ...]) -> Iterator[Path]:
     """`above` holds the real paths of this folder and those around it, to detect loops of links."""
+    if len(above) > MOST_FOLDER_DEPTH:
+        raise UserError(f"{above[0]} has folders past the limit of {MOST_FOLDER_DEPTH} levels; move its images up")
     for entry in _visible_entries(folder):
         path = folder / entry.name
         if not _is_folder(entry):

@@ -16,6 +16,7 @@ from fed.data.corruptions import CORRUPTIONS, corrupt
 from fed.data.dataset import Datum
 from fed.utils.errors import UserError
 from fed.utils.hashing import content_hash, digest
+from fed.utils.limits import read_within
 from fed.utils.progress import progress
 from fed.utils.seeding import generator
 from fed.utils.text import a_few, printable
@@ -64,7 +65,7 @@ class Picture:
         if checked := getattr(datum, "checked", None):
             return checked
         with _naming(datum.impath):
-            content = _read_file(datum.impath)
+            content = read_within(datum.impath)
             look = decoding.check(content, closely)
         return cls(content_hash(content), datum.impath, look=look)
 
@@ -100,7 +101,7 @@ class Picture:
 
     def _decode(self, path: str) -> Image.Image:
         with _naming(path):
-            content = _read_file(path)
+            content = read_within(path)
             if content_hash(content) != self.identity:  # its features would be cached under the old content's key
                 raise UserError(f"{path} changed during the run; start the run again")
             return decoding.decode(content)
@@ -169,11 +170,6 @@ def _picture_or_error(item: Datum, closely: bool) -> Picture | _UnreadableError:
     except _UnreadableError as error:
         error.__cause__ = error.__context__ = None  # their tracebacks would keep the file's content in memory
         return error.with_traceback(None)
-
-
-def _read_file(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (Path.read_bytes takes twice as long on small files)
-        return file.read()
 
 
 @contextmanager

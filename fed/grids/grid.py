@@ -1,5 +1,6 @@
 """Reads a benchmark's YAML file into a `Grid`."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
@@ -9,6 +10,7 @@ from typing import Any
 from fed.settings.values import Values, flatten, names
 from fed.settings.yaml_files import load_yaml, shipped
 from fed.utils.errors import UserError, unknown
+from fed.utils.limits import MOST_CANDIDATES
 
 _FIELDS = ("title", "extends", "trainer", "preset", "datasets", "seeds", "set", "within", "methods")
 _METHOD_FIELDS = ("run", "trainer", "set", "after", "choose", "sweep")
@@ -173,6 +175,8 @@ def _candidates(given: Any, where: str) -> tuple[Values, ...]:
     if not (by_key := _values(given, f"`choose` of {where}")):
         return ()
     choices = [_choices(key, values, where) for key, values in by_key.items()]
+    if (count := math.prod(map(len, choices))) > MOST_CANDIDATES:
+        raise UserError(f"{where} has {count:,} candidates, past the limit of {MOST_CANDIDATES:,}; try fewer values")
     return tuple(dict(zip(by_key, one, strict=True)) for one in product(*choices))
 
 

@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import os
-import re
 from pathlib import Path
 
 from tabulate import tabulate
@@ -12,28 +11,15 @@ from tabulate import tabulate
 from fed.predict.predictor import Predictions
 from fed.settings.values import names
 from fed.utils.errors import UserError
-from fed.utils.files import FORMAT, write_bytes
+from fed.utils.files import FORMAT
 from fed.utils.output import Output
 from fed.utils.text import no_formula, printable, read_text
-
-_EARLIER_OUTPUT = re.compile(rb'(\xef\xbb\xbf)?path[ ,]+label[ ,]+probability|\{\s+"format": \d+,\s+"predictions"|\Z')
 
 
 def write_predictions(predictions: Predictions, output: Output) -> None:
     """Write the predictions as text, CSV or JSON. If they go to a file, the adapter's readings are also printed."""
     text = {"text": _as_text, "csv": _as_csv, "json": _as_json}[output.style](predictions)
     output.write(text, *_readings(predictions))
-
-
-def check_output(output: Output) -> None:
-    """Refuse, before all the work, a file that cannot be written or that holds anything but predictions."""
-    if not (file := output.file):
-        return
-    if file.exists() and not (file.is_file() and _EARLIER_OUTPUT.match(file.read_bytes())):
-        raise UserError(f"{file} exists, and holds no earlier predictions; name another file")
-    trial = file.with_name(f".{file.name}.trial")
-    write_bytes(trial, b"")
-    trial.unlink()
 
 
 def read_classes(given: str) -> list[str]:

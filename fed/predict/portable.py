@@ -22,6 +22,7 @@ from fed.settings.stages import BACKBONE, stage_of
 from fed.settings.values import Values, method_node, names, nest
 from fed.utils.errors import UserError
 from fed.utils.files import naming_damage
+from fed.utils.limits import check_classes
 from fed.utils.tensor_files import Tensors, read_tensors, under, write_tensors
 from fed.utils.text import printable
 
@@ -113,6 +114,7 @@ class PortableModel:
         _require_trainer(record["trainer"])
         states: dict[str, Any] = {state: under(f"{state}/", tensors) for state in _STATES}
         with naming_damage(file, cure):
+            check_classes(max(len(record["classes"]), len(record["trained_classes"])), file)
             return cls(**record, **states)
 
     def write(self, file: Path) -> None:

@@ -54,11 +54,15 @@ class ServerKeys:
     def make(self, hosts: Sequence[str], sites: Sequence[str]) -> list[Path]:
         """Make whatever certificate and keys are missing. Returns the files to send to the new sites."""
         sites = site_names([*self.sites(), *sites])
+        new = [site for site in sites if site not in self.sites()]
+        secret_files = [*map(self.file_for, new), *([] if self.certificate.exists() else [self.private_key])]
+        if taken := next((file for file in secret_files if file.exists()), None):
+            raise UserError(f"{taken} exists already, and would be replaced; move it away, or use a new folder")
         if not self.certificate.exists():
             self._make_certificate(hosts)
         elif others := [host for host in hosts if str(_subject(host).value) not in self.hosts()]:
             raise UserError(f"the certificate in {self.folder} does not name {others[0]}; make keys in a new folder")
-        return [self._make_site(site) for site in sites if site not in self.sites()]
+        return [self._make_site(site) for site in new]
 
     def _make_certificate(self, hosts: Sequence[str]) -> None:
         if not hosts:

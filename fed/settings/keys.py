@@ -6,7 +6,7 @@ from functools import partial
 from fed.settings.options import Option, Stage
 from fed.settings.registry import REGISTRIES
 from fed.settings.values import Values
-from fed.utils.limits import MOST_CLIENTS
+from fed.utils.limits import MOST_CLIENTS, MOST_EPOCHS, MOST_VIEWS
 
 # Kinds of key that several have in common.
 _machine = partial(Option, may_change=True, per_machine=True)
@@ -129,7 +129,7 @@ ENGINE_OPTIONS = {
     "OPTIM.LR": _optimiser(0.002, at_least=0, help="the learning rate"),
     "OPTIM.MOMENTUM": _optimiser(0.9, at_least=0, help="SGD's momentum"),
     "OPTIM.WEIGHT_DECAY": _optimiser(5e-4, at_least=0, help="weight decay, on all that is learned"),
-    "OPTIM.MAX_EPOCH": _optimiser(200, at_least=1, help="epochs of centralised training"),
+    "OPTIM.MAX_EPOCH": _optimiser(200, at_least=1, at_most=MOST_EPOCHS, help="epochs of centralised training"),
     "OPTIM.LR_SCHEDULER": _optimiser(
         "cosine",
         choices=("cosine", "constant", "single_step"),
@@ -174,9 +174,13 @@ ENGINE_OPTIONS = {
     ),
     "FED.ALPHA": _dealing(0.01, above=0, help="the Dirichlet concentration; lower is more skewed"),
     "FED.ROUNDS": Option(
-        100, at_least=1, in_export=True, help="rounds of training. The last round's model is the one scored"
+        100,
+        at_least=1,
+        at_most=MOST_EPOCHS,
+        in_export=True,
+        help="rounds of training. The last round's model is the one scored",
     ),
-    "FED.LOCAL_EPOCHS": Option(1, at_least=1, help="a client's epochs in each round"),
+    "FED.LOCAL_EPOCHS": Option(1, at_least=1, at_most=MOST_EPOCHS, help="a client's epochs in each round"),
     "FED.FRACTION": Option(1.0, above=0, at_most=1, help="the share of clients drawn each round"),
     "FED.SCHEDULE": Option(
         "round",
@@ -217,6 +221,7 @@ ENGINE_OPTIONS = {
     "FED.FINETUNE_EPOCHS": Option(
         0,
         at_least=0,
+        at_most=MOST_EPOCHS,
         stage=Stage.FINE_TUNING,
         help="epochs in which each client tunes its own copy after the last round; adds a `+FT` row",
     ),
@@ -237,7 +242,7 @@ ENGINE_OPTIONS = {
         "paper", choices=("paper", "mixtures"), help="the paper's test streams, or [mixtures](protocols.md#mixtures)"
     ),
     "TTA.METHODS": Option("", stage=Stage.ROWS, in_export=True, help="adapters, each a row of the table"),
-    "TTA.VIEWS": _adapting(64, at_least=1, help="views of a test image, itself included"),
+    "TTA.VIEWS": _adapting(64, at_least=1, at_most=MOST_VIEWS, help="views of a test image, itself included"),
     "TTA.STREAM_LENGTH": _adapting(
         0,
         at_least=0,

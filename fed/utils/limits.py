@@ -1,11 +1,30 @@
 """Sizes that no real use comes near. Input past one is refused before it can exhaust the machine."""
 
+import errno
+import os
+
 from fed.utils.errors import UserError
 
 MOST_PIXELS = 300_000_000
 MOST_ELONGATION = 1_000  # a backbone scales the shorter side up, and the longer with it
 MOST_CLASSES = 100_000
 MOST_CLIENTS = 100_000
+MOST_FILE_BYTES = 2 * 10**9  # of an image or a table
+MOST_FOLDER_DEPTH = 200  # from the root of the file system
+MOST_YAML_BYTES = 16 * 10**6
+MOST_YAML_DEPTH = 50
+MOST_YAML_VALUES = 1_000_000  # with every alias written out
+MOST_CANDIDATES = 10_000  # for one method of a grid
+MOST_EPOCHS = 1_000_000  # or rounds
+MOST_VIEWS = 10_000
+
+
+def read_within(path: str | os.PathLike[str], most: int = MOST_FILE_BYTES) -> bytes:
+    """The file's bytes. Raises OSError, as for any other file that cannot be read, if it has more than `most`."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (Path.read_bytes takes twice as long on small files)
+        if os.fstat(file.fileno()).st_size > most:
+            raise OSError(errno.EFBIG, f"it is past the limit of {most:,} bytes")
+        return file.read()
 
 
 def check_classes(count: int, source: object) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import chardet
 
 from fed.utils.errors import UserError
+from fed.utils.limits import MOST_FILE_BYTES, read_within
 
 _MOST_NAMED = 5
 # With more Latin alphabets to choose from, a Western file that has few accents is often misread.
@@ -16,10 +17,10 @@ _ENCODINGS = (
 )
 
 
-def read_text(path: Path, what: str) -> str:
+def read_text(path: Path, what: str, most_bytes: int = MOST_FILE_BYTES) -> str:
     """The file's text, in whichever usual encoding. `what` names the kind of file in an error."""
     try:
-        content = path.read_bytes()
+        content = read_within(path, most_bytes)
         found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
         return content.decode(found["encoding"] or "utf-8").removeprefix("\ufeff")
     except OSError as error:

@@ -159,7 +159,7 @@ def test_a_mistake_gets_one_line(run, sites, backbone, tmp_path, refusal):
         (["--top-k", 0], "at least 1"),
         (["-o", tmp_path / "labels.png"], "gives no format"),
         (["-o", folder / "run.json/labels.csv"], "run.json"),
-        (["-o", folder / "results.json"], "holds no earlier predictions"),
+        (["-o", folder / "results.json"], "is not from fedprompt"),
         (["~absent.png"], "there is no"),
     ]:
         assert cause in refusal(command, "predict", folder, sites, *words)

@@ -46,7 +46,7 @@ def test_every_key_is_in_a_table():
 
 def test_an_inherited_key_is_listed_only_with_another_default():
     rows = key_tables.key_table(["TRAINER.FEDCOOP.*"]).splitlines()[2:]
-    assert rows == ["| `TRAINER.FEDCOOP.N_CTX` | `4` | ≥ 1 | as `TRAINER.COOP.N_CTX` |"]
+    assert rows == ["| `TRAINER.FEDCOOP.N_CTX` | `4` | 1 to 1000 | as `TRAINER.COOP.N_CTX` |"]
 
 
 def test_a_pattern_that_matches_no_key_is_refused():
