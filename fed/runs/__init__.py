@@ -9,6 +9,7 @@ __all__ = [
     "cache",
     "catalogue",
     "coop_checkpoints",
+    "dealing",
     "folder",
     "identity",
     "layout",
