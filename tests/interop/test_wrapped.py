@@ -29,7 +29,7 @@ class Counting(CoOp):
         self.built_on = len(self.dm.dataset.train_x)
 
     def forward_backward(self, batch):
-        if self.epoch == int(os.environ.get("DIE_IN_EPOCH", -1)):
+        if self.epoch == 2 and os.path.exists("die"):
             os._exit(9)
         self.model.prompt_learner.seen += len(batch["img"])
         print("built on", self.built_on, "at", self.get_current_lr(), "weights", self.model.logit_scale.data_ptr())
@@ -105,7 +105,7 @@ def test_federated_stock_coop_equals_promptfl_and_adapters_follow_it(coop, tmp_p
 
 
 @needs_coop
-def test_each_client_has_its_own_instance_and_a_killed_run_resumes(coop, tmp_path, monkeypatch):
+def test_each_client_has_its_own_instance_and_a_killed_run_resumes(coop, tmp_path):
     keys = [*SMALL, "FED.TRAINER", "Counting", "FED.CHECKPOINT_SECONDS", 0.0, "OPTIM.NAME", "radam"]
     coop.train(tmp_path / "unbroken", "Federated", *keys, last=OWN_TRAINERS)
     assert list(server_state(tmp_path / "unbroken", "Counting")) == ["wrapped.prompt_learner.ctx"]
@@ -118,10 +118,10 @@ def test_each_client_has_its_own_instance_and_a_killed_run_resumes(coop, tmp_pat
     ] * 3
     assert len({(step[2], step[6]) for of_client in steps for step in of_client}) == 1  # 12 images each, and one CLIP
 
-    with monkeypatch.context() as patch:
-        patch.setenv("DIE_IN_EPOCH", "2")
-        dying = coop.start(*coop.command(tmp_path / "runs/seed1", "Federated", *keys, last=OWN_TRAINERS))
-        dying.communicate()
+    (coop.folder / "die").touch()
+    dying = coop.start(*coop.command(tmp_path / "runs/seed1", "Federated", *keys, last=OWN_TRAINERS))
+    dying.communicate()
+    (coop.folder / "die").unlink()
     assert dying.returncode == 9
     assert "Found 2 of 3 rounds" in coop.train(tmp_path / "runs/seed1", "Federated", *keys, last=OWN_TRAINERS)
     assert_same_run(tmp_path / "unbroken", tmp_path / "runs/seed1")
@@ -157,7 +157,7 @@ def test_base_to_new_and_its_export(coop, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        (["FED.TRAINER", "Counting", "TTA.METHODS", "TPT"], "no single prompt for TPT"),
+        (["FED.TRAINER", "Counting", "TTA.METHODS", "TPT"], "TPT needs a single prompt"),
         (["FED.TRAINER", "Teacher"], "changes weights that no registered optimiser steps"),
         (
             ["FED.TRAINER", "CoOp", "TRAINER.COOP.CSC", True, "PROTOCOL", "base2new", "FED.CLASSES_PER_CLIENT", 2],
