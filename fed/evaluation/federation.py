@@ -63,6 +63,12 @@ class Federation:
         streams = [name for client in self.clients.values() for name in client.streams]
         return list(dict.fromkeys([*streams, *(held_out.column for held_out in self.held_out)]))
 
+    def training_fingerprints(self) -> set[str]:
+        return {example.picture.fingerprint for client in self.clients.values() for example in client.train}
+
+    def scored_fingerprints(self) -> set[str]:
+        return {example.picture.fingerprint for examples in self.test_sets() for example in examples}
+
     def test_sets(self) -> list[list[Example]]:
         """Every client's streams, followed by the held-out sets."""
         own = [stream for client in self.clients.values() for stream in client.streams.values()]

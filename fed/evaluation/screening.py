@@ -25,7 +25,7 @@ def place_of(picture: Picture) -> Hashable:
 
 
 def screened(
-    federation: Federation, datasets: Mapping[str, Any], split: str, is_pooled: bool, trained_before: Collection[str]
+    federation: Federation, datasets: Mapping[str, Any], split: str, is_pooled: bool, seen: Collection[str]
 ) -> tuple[Federation, LeftOut]:
     """The federation without those images, and why each was left out. No client gains or loses any other.
 
@@ -33,13 +33,12 @@ def screened(
         datasets: by title. Only those that are the user's own are screened.
         split: the side that the streams hold, "test" or "val".
         is_pooled: whether the protocol has dealt the sides anew.
-        trained_before: the fingerprints of the images that loaded weights were trained on.
+        seen: the fingerprints of the images that this run trains on, and that earlier runs did.
     """
     own = {title: dataset for title, dataset in datasets.items() if getattr(dataset, "is_own_data", False)}
     if not own:
         return federation, {}
-    pictures = [example.picture for client in federation.clients.values() for example in client.train]
-    trained = {*trained_before, *(one.fingerprint for one in pictures), *(one.identity for one in pictures)}
+    trained = {*seen, *(one.picture.identity for client in federation.clients.values() for one in client.train)}
     left_out: LeftOut = {}
     screens = {title: _Screen(dataset, trained, is_pooled, left_out) for title, dataset in own.items()}
 

@@ -51,17 +51,13 @@ def trained_in(run: Path, cfg: CfgNode) -> set[str] | None:
     if record.get("role") != "server" and not has_own_folders(record.get("settings", {})):
         return set()
     federation = _as_first_dealt(run, _where(cfg)) or _as_first_dealt(run, {})
-    return _training_fingerprints(federation) if federation else None
+    return federation.training_fingerprints() if federation else None
 
 
 def trained_so_far(cfg: CfgNode, federation: Federation) -> set[str]:
     """The fingerprints of this run's training images, and of those of the earlier run whose split it keeps."""
     earlier = trained_in(Path(cfg.DATASET.SPLIT_FROM).expanduser(), cfg) if cfg.DATASET.SPLIT_FROM else None
-    return _training_fingerprints(federation) | (earlier or set())
-
-
-def _training_fingerprints(federation: Federation) -> set[str]:
-    return {example.picture.fingerprint for client in federation.clients.values() for example in client.train}
+    return federation.training_fingerprints() | (earlier or set())
 
 
 def _where(cfg: CfgNode) -> dict[str, Any]:

@@ -41,4 +41,4 @@ def _own_scored(backend: Backend) -> set[str]:
     """The fingerprints of the images that are scored. Empty if all the datasets are published ones."""
     if not any(getattr(dataset, "is_own_data", False) for dataset in backend.datasets.values()):
         return set()
-    return {example.picture.fingerprint for examples in backend.federation.test_sets() for example in examples}
+    return backend.federation.scored_fingerprints()

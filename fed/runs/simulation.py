@@ -142,10 +142,9 @@ class Simulation:
 
     def facts(self, measured: Measured) -> Results:
         clients = self.federation.clients
-        scored = {example.picture.fingerprint for examples in self.federation.test_sets() for example in examples}
         return {
             "notes": self._data_check.notes,
-            "scored_images": digest(sorted(scored)),
+            "scored_images": digest(sorted(self.federation.scored_fingerprints())),
             "images_encoded": self._features.computed,
             "device": str(self.clip.device),
             "official_split": self.cfg.PROTOCOL != "BRFL" and not unofficial(self.datasets),
