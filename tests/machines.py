@@ -80,7 +80,7 @@ class Command:
 
     def says(self, words):
         until(lambda: words in self.output or not self.process.is_alive(), repr(words))
-        assert words in self.output
+        assert words in self.output, self.output
 
     def ends(self, status=0):
         self.process.join(_PATIENCE)

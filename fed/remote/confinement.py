@@ -1,13 +1,16 @@
 """Changes Flower, within one of its processes, where it has no setting for what we need.
 
 Its control and runtime routes have no login, so they move from a port to a socket in a private folder. It takes
-messages of any size and follows redirects, so both are stopped.
+messages of any size and follows redirects, so both are stopped. It loses a message if a connection breaks at the wrong
+moment, so a site repeats the request, and marks it for the server's proxy as a repeat.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from uuid import uuid4
 
 import httpx
 import uvicorn
@@ -17,7 +20,7 @@ from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
 
 from fed.remote.addresses import ON_SOCKET
-from fed.remote.processes import MOST_PART_BYTES
+from fed.remote.processes import MOST_PART_BYTES, REQUEST_ID
 from fed.utils.limits import MOST_MESSAGE_BYTES
 
 # Besides the chunks of its bytes, a message has a few small records that wrap them.
@@ -53,12 +56,22 @@ def _call_on(socket: Path, refuse: Refuse) -> None:
         def __init__(self, verify: Any = True, **options: Any) -> None:
             mounts = {f"all://{ON_SOCKET}": httpx.HTTPTransport(verify, uds=str(socket))}
             super().__init__(verify=verify, mounts=mounts, headers={"accept-encoding": "identity"}, **options)
+            self._unanswered: dict[int, str] = {}  # the id of each request that Flower will repeat, by its hash
 
         def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
             if request.url.netloc.decode() == ON_SOCKET:
                 return super().send(request, **options)
-            # A redirect would let the server aim a site at any address in the site's own network.
-            return _read_within_limit(super().send(request, stream=True, follow_redirects=False), refuse)
+            content = hash((request.url.path, request.content))
+            request.headers[REQUEST_ID] = self._unanswered.setdefault(content, uuid4().hex)
+            try:
+                # A redirect would let the server aim a site at any address in the site's own network.
+                response = _read_within_limit(super().send(request, stream=True, follow_redirects=False), refuse)
+            except httpx.TransportError as error:
+                if re.search("EOF|timed out", str(error)):  # Flower gives up on any error whose text mentions SSL
+                    raise httpx.ReadError("the connection broke", request=request) from error
+                raise
+            self._unanswered.pop(content, None)
+            return response
 
     replace(httpx, "Client", Client)
 

@@ -18,7 +18,7 @@ import tenacity
 from fed.remote.addresses import THIS_MACHINE
 from fed.remote.credentials import SiteKey
 from fed.remote.expiry import refuse_ended
-from fed.remote.processes import REFUSAL, Flower
+from fed.remote.processes import REFUSAL, UNSENT, Flower
 from fed.remote.status import Status, now
 from fed.utils.errors import UserError
 
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 # Flower counts a killed node as online for a minute and refuses its key meanwhile, so a site retries for longer.
 REFUSAL_SECONDS = 75.0
 _ACCEPTED_AFTER_SECONDS, _PAUSE_SECONDS, _LINGER_SECONDS = 45, 2, 20
-_WATCH_SECONDS = 15
+_WATCH_SECONDS, _LAST_REPLY_SECONDS = 15, 120
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Node:
                             is_admitted.set()
                             self.status.note(connection="connected", last_contact=now())
                         if is_over():
-                            self._linger()
+                            self._linger(process)
                             return
                 self.status.note(connection="dropped or refused by the server; joining again")
                 self._raise_refusal()
@@ -154,14 +154,10 @@ class Node:
         if "WRONG_VERSION_NUMBER" in trouble or "RECORD_LAYER_FAILURE" in trouble:
             raise UserError(f"{self.server} does not speak TLS; check --server, and whether it runs --insecure")
 
-    def _linger(self) -> None:
-        """Give the SuperNode time to send the last reply: wait until the server stops, or `_LINGER_SECONDS` pass."""
-        tenacity.Retrying(
-            retry=tenacity.retry_if_result(operator.not_),
-            wait=tenacity.wait_fixed(0.5),
-            stop=tenacity.stop_after_delay(_LINGER_SECONDS),
-            retry_error_callback=lambda _: None,
-        )(self._trouble)
+    def _linger(self, process: "Popen[bytes]") -> None:
+        """Wait until the last reply has left, and then stay online while the server reads it, or until that stops."""
+        _wait_until(lambda: process.poll() is not None or not (self.flower.home / UNSENT).exists(), _LAST_REPLY_SECONDS)
+        _wait_until(self._trouble, _LINGER_SECONDS)
 
     def _trouble(self) -> str:
         """Why the server cannot be used now; empty if it can. The status gets either."""
@@ -181,6 +177,15 @@ class Node:
         except httpx.TransportError as error:
             return str(error) or type(error).__name__
         return {204: "", 503: "it is starting"}.get(status, "something else answers there")
+
+
+def _wait_until(condition: Callable[[], object], most_seconds: float) -> None:
+    tenacity.Retrying(
+        retry=tenacity.retry_if_result(operator.not_),
+        wait=tenacity.wait_fixed(0.5),
+        stop=tenacity.stop_after_delay(most_seconds),
+        retry_error_callback=lambda _: None,
+    )(condition)
 
 
 def _answer_one(calls: "SimpleQueue[Connection]", answer: Callable[[bytes], bytes]) -> bool:

@@ -13,7 +13,9 @@ from fed.remote.addresses import THIS_MACHINE
 
 FLOWER_LOG = "flower.log"
 ROUTES, REFUSAL = "routes", "refusal"  # in Flower's home: the socket of its routes, and what it has refused
+UNSENT = "unsent"  # a file there, from when a site takes up a message until its reply has left
 MOST_PART_BYTES = 5_300_000  # of one request or response; Flower sends a message in chunks of 5 MiB
+REQUEST_ID = "idempotency-key"  # a header that has the same value in a site's request and in its repeats
 
 _PROGRAMS = sys.executable, "-P", "-m", "fed.remote.programs"
 

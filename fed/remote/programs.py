@@ -32,7 +32,7 @@ from fed.remote import relay
 from fed.remote.addresses import ON_SOCKET
 from fed.remote.bundle import app_files
 from fed.remote.confinement import confine, replace
-from fed.remote.processes import REFUSAL, ROUTES
+from fed.remote.processes import REFUSAL, ROUTES, UNSENT
 from fed.utils.errors import UserError
 from fed.utils.files import write_bytes
 
@@ -51,6 +51,7 @@ def main(name: str, *flags: str) -> None:
         run_serverapp(ON_SOCKET, Queue(), token, not certificate, certificate, runtime_dependency_install=False)
     elif name == "flower-supernode":
         replace(start_client_internal, "get_fused_config_from_fab", _check_app)
+        _note_sent_replies()
         Thread(target=_run_installed_relay, daemon=True).start()
         _command(name)
         flwr_exit(ExitCode.SUCCESS)  # after an error the command returns, and would leave its routes running
@@ -79,6 +80,16 @@ def _check_app(bundle: bytes, run: Run) -> dict[str, object]:
     return {}
 
 
+def _note_sent_replies() -> None:
+    push_messages = vars(start_client_internal)["_push_messages"]
+
+    def push_and_note(**arguments: object) -> None:
+        push_messages(**arguments)
+        (_home() / UNSENT).unlink(missing_ok=True)
+
+    replace(start_client_internal, "_push_messages", push_and_note)
+
+
 def _run_installed_relay() -> None:
     """Answer each message with this install's ClientApp. The server's bundle is never unpacked or imported."""
     try:
@@ -87,6 +98,7 @@ def _run_installed_relay() -> None:
                 heartbeat = HeartbeatSender(make_task_heartbeat_fn_http(client))
                 heartbeat.start()
                 message, context, _, _ = pull_task_input(client)
+                (_home() / UNSENT).touch()
                 push_message(client, relay.site(message, context), context)
                 heartbeat.stop()
                 push_task_output(client, context, SubStatus.COMPLETED, "")

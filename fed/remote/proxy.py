@@ -1,9 +1,11 @@
 """A reverse proxy on the port that sites connect to.
 
 Anyone who can reach a SuperLink can start runs and register keys. So it listens on a private socket, and this proxy
-forwards just the requests that a site needs.
+forwards just the requests that a site needs. The SuperLink hands each message over only once, so a site that repeats a
+request after a broken connection gets the first answer again.
 """
 
+import asyncio
 import socket
 import ssl
 from collections.abc import Iterator
@@ -21,7 +23,7 @@ from starlette.routing import Route
 
 from fed.remote.addresses import ON_SOCKET, address
 from fed.remote.credentials import ServerKeys
-from fed.remote.processes import MOST_PART_BYTES
+from fed.remote.processes import MOST_PART_BYTES, REQUEST_ID
 from fed.utils.errors import UserError
 
 _FLEET = (
@@ -39,6 +41,7 @@ _FLEET = (
 _WITHOUT_KEYS = "register-node", "unregister-node"
 _OF_ONE_HOP = {"host", "connection", "content-length", "content-encoding", "transfer-encoding", "date", "server"}
 _RETRY = 503  # "Service Unavailable": a SuperNode that gets this status waits and tries again
+_MOST_KEPT = 10_000  # answers, which at one poll in 3 s is five minutes' worth for 100 sites
 
 
 def listening(host: str, port: int) -> socket.socket:
@@ -61,6 +64,23 @@ def proxy(port: socket.socket, routes_socket: Path, keys: ServerKeys | None) -> 
         trust_env=False,
     )
 
+    kept: dict[str, asyncio.Task[httpx.Response]] = {}
+
+    async def answer(path: str, request: Request, body: bytes) -> httpx.Response:
+        """The SuperLink's answer to this request, or to the earlier one that it repeats."""
+        headers = [pair for pair in request.headers.raw if pair[0].decode() not in _OF_ONE_HOP]
+        # The parts of a message are large, and Flower gives them as often as it is asked.
+        if not (name := request.headers.get(REQUEST_ID)) or path.endswith("pull-object"):
+            return await link.post(path, content=body, headers=headers)
+        task = kept.get(name) or asyncio.create_task(link.post(path, content=body, headers=headers))
+        kept[name] = task
+        await asyncio.wait([task])
+        if task.exception() or not task.result().is_success:
+            kept.pop(name, None)
+        elif len(kept) > _MOST_KEPT:
+            del kept[next(iter(kept))]
+        return task.result()
+
     async def forward(path: str, request: Request) -> Response:
         if not is_open.is_set():
             return Response(status_code=_RETRY)
@@ -70,12 +90,11 @@ def proxy(port: socket.socket, routes_socket: Path, keys: ServerKeys | None) -> 
                 body += chunk
                 if len(body) > MOST_PART_BYTES:
                     return Response(status_code=413)
-            headers = [pair for pair in request.headers.raw if pair[0].decode() not in _OF_ONE_HOP]
-            reply = await link.post(path, content=bytes(body), headers=headers)
+            reply = await answer(path, request, bytes(body))
         except (httpx.TransportError, ClientDisconnect):
             return Response(status_code=_RETRY)
-        kept = {name: value for name, value in reply.headers.items() if name not in _OF_ONE_HOP}
-        return Response(reply.content, reply.status_code, kept)
+        headers = {name: value for name, value in reply.headers.items() if name not in _OF_ONE_HOP}
+        return Response(reply.content, reply.status_code, headers)
 
     async def state(request: Request) -> Response:
         return Response(status_code=204 if is_open.is_set() else _RETRY)

@@ -1,7 +1,10 @@
 """Flower's own client and store, as confined, against a small server on loopback."""
 
 import gzip
+import itertools
+import socket
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from socketserver import UnixStreamServer
 from threading import Thread
 from unittest.mock import patch
 
@@ -13,6 +16,7 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 
 from fed import UserError
 from fed.remote.confinement import confine
+from fed.remote.proxy import listening, proxy
 
 
 @pytest.fixture(autouse=True)
@@ -69,3 +73,39 @@ def test_a_message_of_more_than_two_gigabytes_is_refused_before_it_travels():
     assert len(store.preregister(1, message(2))) == 386
     with pytest.raises(UserError, match="past the limit of 2,000,000,000"):
         store.preregister(1, message(2.1))
+
+
+def test_a_connection_that_breaks_in_the_handshake_gives_an_error_that_flower_retries():
+    def hang_up():
+        with listener.accept()[0] as connection:
+            connection.recv(65536)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, httpx.Client() as client:
+        Thread(target=hang_up, daemon=True).start()
+        with pytest.raises(httpx.ReadError, match=r"^the connection broke$") as raised:
+            client.get(f"https://127.0.0.1:{listener.getsockname()[1]}")
+    assert "SSL" in str(raised.value.__cause__)
+
+
+def test_a_request_whose_answer_was_lost_gets_the_same_answer_and_the_next_one_a_new_answer(tmp_path):
+    numbers = itertools.count(1)
+
+    class Counting(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.send_response_only(200)
+            self.end_headers()
+            self.wfile.write(b"message %d" % next(numbers))
+
+    with (
+        UnixStreamServer(str(tmp_path / "link"), Counting) as link,
+        listening("127.0.0.1", 0) as port,
+        proxy(port, tmp_path / "link", None) as is_open,
+        httpx.Client(base_url=f"http://127.0.0.1:{port.getsockname()[1]}/v1/fleet") as site,
+    ):
+        Thread(target=link.serve_forever, args=(0.01,), daemon=True).start()
+        is_open.set()
+        breaking = patch.object(httpx.Response, "iter_raw", side_effect=httpx.ReadError("reset"))
+        with breaking, pytest.raises(httpx.ReadError):
+            site.post("pull-messages")
+        assert [site.post("pull-messages").content for _ in range(2)] == [b"message 1", b"message 2"]
+        link.shutdown()

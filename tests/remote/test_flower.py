@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from bad_line import BadLine
 
 from fed import Predictor
 from fed.cli.main import main
@@ -71,6 +72,20 @@ import os, socket, sys
 os.setgroups([]), os.setgid(int(sys.argv[1])), os.setuid(int(sys.argv[1]))
 for path in sys.argv[2:]:
     print(os.strerror(socket.socket(socket.AF_UNIX).connect_ex(path)))
+"""
+# After the work of round 2, until the test lets its upload go.
+HOLDING = """
+import os, time
+from fed.remote.site import Site
+answer = Site.answer
+def holding(self, message):
+    reply = answer(self, message)
+    if message.values.get("orders", {}).get("round") == 2:
+        print("holding", flush=True)
+        while not os.path.exists("go"):
+            time.sleep(0.2)
+    return reply
+Site.answer = holding
 """
 PERSONAL = "--trainer", "FedOTP", "FED.ROUNDS", 3
 
@@ -263,3 +278,39 @@ def test_flower_resumes_a_killed_server_from_its_last_round(machines, backbone, 
     simulate(machines.data, backbone, tmp_path / "simulation", *PERSONAL)
     assert "round 1 of 3" not in server.output
     assert_same_tensors(tmp_path / "server", [tmp_path / "north", tmp_path / "south"], tmp_path / "simulation")
+
+
+@pytest.mark.slow
+def test_flower_loses_no_round_to_bad_lines_or_to_one_that_is_cut(tmp_path, backbone, monkeypatch):
+    names, keys = ("east", "north", "south", "west"), ("--trainer", "FedOTP", "FED.ROUNDS", 8)
+    machines = Machines(tmp_path, backbone, names)
+    lines = {name: BadLine(machines.port, seed) for seed, name in enumerate(names)}
+    try:
+        server = machines.server(*keys, "--deadline", 30)
+        sites = [
+            machines.site(name, "--server", f"127.0.0.1:{line.port}", code=HOLDING * (name == "west"))
+            for name, line in lines.items()
+        ]
+        sites[-1].says("holding")
+        lines["west"].cut()
+        (tmp_path / "go").touch()
+        server.says("west is left out of round 2")
+        lines["west"].is_cut = False
+        for command in (server, *sites):
+            command.ends()
+    finally:
+        machines.stop()
+        for line in lines.values():
+            line.close()
+
+    results = results_of(tmp_path / "server")
+    rounds = results["rounds"]["FedOTP"]
+    present = [record["uploaded"] for record in rounds]
+    print("Seconds of each round:", [round(record["seconds"], 1) for record in rounds])
+    print("Broken connections:", sum(line.breaks for line in lines.values()))
+    assert [len(clients) for clients in present] == [4, 3, 4, 4, 4, 4, 4, 4]
+    assert results["absent"] == []
+    assert all(line.losses and line.breaks for line in lines.values())
+    monkeypatch.setattr("fed.federation.loop.select", lambda _, __, ___, number: present[number - 1])
+    assert simulate(machines.data, backbone, tmp_path / "simulation", *keys)["methods"] == results["methods"]
+    assert_same_tensors(tmp_path / "server", [tmp_path / name for name in names], tmp_path / "simulation")
