@@ -308,7 +308,9 @@ def test_flower_loses_no_round_to_bad_lines_or_to_one_that_is_cut(tmp_path, back
     present = [record["uploaded"] for record in rounds]
     print("Seconds of each round:", [round(record["seconds"], 1) for record in rounds])
     print("Broken connections:", sum(line.breaks for line in lines.values()))
-    assert [len(clients) for clients in present] == [4, 3, 4, 4, 4, 4, 4, 4]
+    missed = [number for number, clients in enumerate(present, 1) if clients != ["0", "1", "2", "3"]]
+    assert missed in ([2], [2, 3])  # Flower waits up to 20 s between its tries to reconnect
+    assert all(present[number - 1] == ["0", "1", "2"] for number in missed)
     assert results["absent"] == []
     assert all(line.losses and line.breaks for line in lines.values())
     monkeypatch.setattr("fed.federation.loop.select", lambda _, __, ___, number: present[number - 1])

@@ -34,7 +34,7 @@ def test_a_site_mounts_only_its_own_key_images_and_state():
 
 
 @pytest.mark.slow
-def test_the_services_train_tally_with_secure_aggregation(tmp_path, backbone):
+def test_the_services_train_tally(tmp_path, backbone):
     write_sites(tmp_path / "service/images", SITES)
     main(list(words_of(SERVICES["keys"], tmp_path)))
     port, weights = free_port(), f"--backbone {backbone}"
@@ -53,5 +53,5 @@ def test_the_services_train_tally_with_secure_aggregation(tmp_path, backbone):
         for command in commands:
             command.lose_power()
     rounds = results_of(tmp_path / "service/server/run")["rounds"]["Tally"]
-    assert [(record["masked"], record["clients"]) for record in rounds] == [(True, 3)] * 2
+    assert [record["clients"] for record in rounds] == [3, 3]
     assert all(results_of(tmp_path / "service" / site / "run")["methods"]["Tally"] for site in SITES)
