@@ -8,5 +8,11 @@ if [ $# -lt 2 ]; then
 fi
 source "$(dirname "${BASH_SOURCE[0]}")/_python.sh"
 
+# The demo also writes a page of charts. Given no settings, which Tally or Blend might refuse, it shows those two as well.
+EXTRA=()
+if [ "$1" = demo ]; then
+  EXTRA=(--report)
+  [ $# -gt 2 ] || EXTRA+=(TRAINER.ROWS ZeroshotCLIP,COTE,Tally TTA.METHODS COTE,Blend)
+fi
 exec "$PYTHON" "$ROOT/train.py" --trainer COTE --preset "${CFG:-vit_b16}" --dataset "$1" --seed "$2" \
-  --output-dir 'output/{dataset}/{trainer}/{settings}/seed{seed}' PROTOCOL BRFL "${@:3}"
+  --output-dir 'output/{dataset}/{trainer}/{settings}/seed{seed}' PROTOCOL BRFL ${EXTRA[@]+"${EXTRA[@]}"} "${@:3}"

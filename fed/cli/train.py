@@ -1,11 +1,15 @@
 """Train, personalise and adapt, then print the table. The same command resumes a run."""
 
 import argparse
+from pathlib import Path
 
 from fed.cli.flags import add_key_flag, add_overrides, add_preset, add_update, chosen_values
 from fed.cli.numbers import number
 from fed.utils.errors import UserError
 from fed.utils.limits import MOST_EPOCHS
+from fed.utils.output import is_as_written, write_with_receipt
+
+_PAGE = "report.html"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--load-epoch", type=number(int, 0, MOST_EPOCHS), metavar="N", help="which of the checkpoints in --model-dir"
     )
     parser.add_argument("--no-train", action="store_true", help="check the settings, data and weights, and stop")
+    parser.add_argument("--report", action="store_true", help=f"also write {_PAGE}, with charts, in the run folder")
     add_overrides(parser)
 
 
@@ -42,3 +47,20 @@ def run(args: argparse.Namespace) -> None:
         print("The settings, data and weights are in order. Nothing was trained.")
     else:
         checked_run.execute()
+        if args.report:
+            _write_page(checked_run.folder)
+
+
+def _write_page(folder: Path) -> None:
+    from fed.report.collect import collect
+    from fed.report.page import as_html
+    from fed.report.sheets import sheets_of
+    from fed.report.tables import tables_of
+
+    page = folder.absolute() / _PAGE
+    if page.exists() and not is_as_written(page):
+        print(f"{page} may have been edited, so it is left as it is. Move it away to get a new one.")
+        return
+    collection = collect([folder])
+    write_with_receipt(page, as_html(collection.title, sheets_of(tables_of(collection))).encode())
+    print(f"Open in a browser: {page}")

@@ -30,7 +30,7 @@ def script(name, *arguments, cwd, **environment):
 @pytest.mark.processes
 def test_both_scripts_run_the_demo_from_any_folder(tmp_path):
     (tmp_path / "my runs").mkdir()
-    for name, keys in (("cote.sh", ["FED.ROUNDS", 3, "TTA.COTE.LOW_LR", 0]), ("fedcsap.sh", ["FED.ROUNDS", 2])):
+    for name, keys in (("cote.sh", []), ("fedcsap.sh", ["FED.ROUNDS", 2])):
         done = script(name, "demo", 1, *keys, cwd=tmp_path / "my runs")
         assert (done.returncode, done.stderr) == (0, "")
         assert "This is a demonstration" in done.stdout
@@ -42,6 +42,23 @@ def test_both_scripts_run_the_demo_from_any_folder(tmp_path):
     assert len(fedcsap) == 8
     assert cote["PromptFL+FT"]["ori"] > cote["ZeroshotCLIP"]["ori"] > 70
     assert cote["COTE"]["ooc"] > cote["PromptFL+FT"]["ooc"] + 3
+    assert list(cote) == ["ZeroshotCLIP", "PromptFL", "PromptFL+FT", "COTE", "Blend", "Tally"]
+    assert cote["Blend"]["avg"] > cote["COTE"]["avg"]
+    (page,) = tmp_path.glob("my runs/output/demo/COTE/*/seed1/report.html")
+    assert f"{cote['Blend']['avg']:.2f}" in page.read_text("utf-8")
+
+
+def test_train_writes_a_page_and_keeps_one_that_was_edited(images, backbone, tmp_path, capsys):
+    page = tmp_path / "report.html"
+    words = ["train", f"--dataset={images}", f"--backbone={backbone}", f"--output-dir={tmp_path}", "--report"]
+    for _ in range(2):
+        main(words)
+        assert capsys.readouterr().out.endswith(f"Open in a browser: {page}\n")
+    assert "Tally" in page.read_text("utf-8")
+    page.write_text("my notes")
+    main(words)
+    assert "is left as it is" in capsys.readouterr().out
+    assert page.read_text() == "my notes"
 
 
 @pytest.mark.parametrize("name", ["cote.sh", "fedcsap.sh"])
