@@ -1,10 +1,9 @@
 # fedprompt for a server or a site without a GPU. docs/service.md says how to run it.
 FROM python:3.11-slim AS build
-ENV PIP_NO_CACHE_DIR=1 PATH=/opt/venv/bin:$PATH
-# torch comes first and from its own index, since the usual wheel brings gigabytes of CUDA.
-RUN python -m venv /opt/venv && pip install --index-url https://download.pytorch.org/whl/cpu torch torchvision
 COPY . /source
-RUN pip install '/source[flower]'
+# uv can ask for torch's CPU build. The usual one brings gigabytes of CUDA.
+RUN python -m venv /opt/venv && pip install uv \
+ && uv pip install --python /opt/venv --compile-bytecode --torch-backend cpu '/source[flower]'
 
 FROM python:3.11-slim
 COPY --from=build /opt/venv /opt/venv

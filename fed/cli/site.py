@@ -12,25 +12,40 @@ from fed.utils.limits import MOST_WHOLE_NUMBER
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--server", default="", metavar="HOST:PORT")
+    parser.add_argument("--server", default="", metavar="HOST:PORT", help="the server's address")
     parser.add_argument("--data", required=True, metavar="FOLDER", help="class folders, or a CSV of paths and labels")
-    parser.add_argument("--key", type=Path, metavar="FILE", help="this site's, from `fedprompt keys` at the server")
+    parser.add_argument(
+        "--key", type=Path, metavar="FILE", help="this site's key file, from `fedprompt keys` at the server"
+    )
     add_key_flag(parser, "--output-dir", help="this site's run folder (default runs/NAME)")
     add_key_flag(parser, "--backbone", help="this machine's copy of the server's weights, unless open_clip lists them")
     add_update(parser, "this site's folder of the run that the server updates")
-    parser.add_argument("--afresh", action="store_true", help="rejoin though this site's run folder is lost")
+    parser.add_argument(
+        "--afresh",
+        action="store_true",
+        help="rejoin although this site's run folder is lost; personal tensors start anew",
+    )
     parser.add_argument(
         "--fewest-images",
         type=number(int, 1, MOST_WHOLE_NUMBER),
         metavar="N",
         help="the fewest training images of a class to send sums of (default 5, or 8 if it would be the only class)",
     )
-    parser.add_argument("--insecure", action="store_true", help="no TLS and no key: anyone may pose as the server")
+    parser.add_argument(
+        "--insecure",
+        action="store_true",
+        help="connect without TLS, to an --insecure server; anyone may then pose as it",
+    )
     parser.add_argument("--name", default="", help="with --insecure, this site's name")
-    parser.add_argument("--dry-run", action="store_true", help="list what this site would send, and connect to nothing")
-    add_key_flag(parser, "--trainer", help="with --dry-run, the server's; so are --preset and any KEY VALUE of its")
+    parser.add_argument("--dry-run", action="store_true", help="list what this site would send, and contact no server")
+    add_key_flag(
+        parser,
+        "--trainer",
+        help="refuse any trainer but these, as in PromptFL,Tally. With --dry-run it is the server's one trainer; give "
+        "its --preset and KEY VALUE pairs too",
+    )
     add_preset(parser)
-    add_overrides(parser, "such as USE_CUDA or DATASET.CLASS_NAMES")
+    add_overrides(parser, "only this machine's own keys, such as DEVICE or DATASET.CLASS_NAMES")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -24,7 +24,7 @@ from fed.remote.transport import Patience
 from fed.runs.folder import locked
 from fed.runs.resuming import backend_for
 from fed.runs.run import Runner
-from fed.settings.values import Values
+from fed.settings.values import Values, names
 from fed.utils.errors import UserError
 from fed.utils.log import Log
 
@@ -92,10 +92,12 @@ def serve(
 def join(server: str, key: SiteKey, data: str, chosen: Values, afresh: bool, fewest_images: int | None) -> None:
     """Answer the server at HOST:PORT with the images in `data`, until the run ends."""
     refuse_ended(key.end())
-    own = own_values({"OUTPUT_DIR": f"runs/{key.site}"} | chosen, data)
+    chosen = {"OUTPUT_DIR": f"runs/{key.site}"} | chosen
+    trainers = names(chosen.pop("TRAINER.NAME", ""))
+    own = own_values(chosen, data)
     folder, messages = Path(own["OUTPUT_DIR"]).expanduser(), Log()
     with _ending_on_signals(), messages.listening(), ExitStack() as stack:
-        site = Site(key.site, own, folder, messages, stack, afresh, fewest_images)
+        site = Site(key.site, own, folder, messages, stack, afresh, fewest_images, trainers)
         stack.enter_context(locked(folder))
         stack.enter_context(site.status.kept(folder, "site"))
         site.status.note(site=key.site, address=server, certificate_end=key.end())
@@ -103,7 +105,7 @@ def join(server: str, key: SiteKey, data: str, chosen: Values, afresh: bool, few
             log.warning(warning)
         log.info(f"Joining {server} as {key.site}")
         node = Node(stack.enter_context(flower_for(folder)), server, key, site.status)
-        node.serve(site.answer_packed, lambda: site.is_finished or bool(site.ending))
+        node.serve(site.answer_packed, lambda: site.is_finished, lambda: bool(site.ending))
         if site.ending:
             raise site.ending
         log.info(f"Label new images with: fedprompt predict {shlex.join([str(folder), '--client', key.site])} IMAGES")

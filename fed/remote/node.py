@@ -46,8 +46,10 @@ class Node:
     key: SiteKey
     status: Status
 
-    def serve(self, answer: Callable[[bytes], bytes], is_over: Callable[[], bool]) -> None:
-        """Pass each of the server's messages to `answer` until `is_over`, and rejoin whenever the node drops out."""
+    def serve(
+        self, answer: Callable[[bytes], bytes], is_finished: Callable[[], bool], has_failed: Callable[[], bool]
+    ) -> None:
+        """Pass each of the server's messages to `answer` until the site ends. Rejoin whenever the node drops out."""
         with self._calls() as calls:
             refused_since = None
             while True:
@@ -60,8 +62,10 @@ class Node:
                             answered += 1
                             is_admitted.set()
                             self.status.note(connection="connected", last_contact=now())
-                        if is_over():
-                            self._linger(process)
+                        if is_finished():
+                            self.await_last_reply(process)
+                        if is_finished() or has_failed():
+                            _wait_until(self._trouble, _LINGER_SECONDS)  # stay online while the server reads the reply
                             return
                 self.status.note(connection="dropped or refused by the server; joining again")
                 self._raise_refusal()
@@ -154,10 +158,12 @@ class Node:
         if "WRONG_VERSION_NUMBER" in trouble or "RECORD_LAYER_FAILURE" in trouble:
             raise UserError(f"{self.server} does not speak TLS; check --server, and whether it runs --insecure")
 
-    def _linger(self, process: "Popen[bytes]") -> None:
-        """Wait until the last reply has left, and then stay online while the server reads it, or until that stops."""
-        _wait_until(lambda: process.poll() is not None or not (self.flower.home / UNSENT).exists(), _LAST_REPLY_SECONDS)
-        _wait_until(self._trouble, _LINGER_SECONDS)
+    def await_last_reply(self, process: "Popen[bytes]") -> None:
+        """Wait until the SuperNode has sent the site's scores, even through a break in the connection."""
+        unsent = self.flower.home / UNSENT
+        _wait_until(lambda: process.poll() is not None or not unsent.exists(), _LAST_REPLY_SECONDS)
+        if unsent.exists():
+            log.warning("The scores may not have reached the server. If it lacks them, run both commands again.")
 
     def _trouble(self) -> str:
         """Why the server cannot be used now; empty if it can. The status gets either."""

@@ -38,6 +38,7 @@ _FLEET = (
     "pull-object",
     "confirm-message-received",
 )
+_SAFE_TO_REPEAT = "pull-object", "send-node-heartbeat"  # the first has large answers, and every heartbeat must arrive
 _WITHOUT_KEYS = "register-node", "unregister-node"
 _OF_ONE_HOP = {"host", "connection", "content-length", "content-encoding", "transfer-encoding", "date", "server"}
 _RETRY = 503  # "Service Unavailable": a SuperNode that gets this status waits and tries again
@@ -64,22 +65,27 @@ def proxy(port: socket.socket, routes_socket: Path, keys: ServerKeys | None) -> 
         trust_env=False,
     )
 
-    kept: dict[str, asyncio.Task[httpx.Response]] = {}
+    kept: dict[str, asyncio.Task[Response]] = {}
 
-    async def answer(path: str, request: Request, body: bytes) -> httpx.Response:
-        """The SuperLink's answer to this request, or to the earlier one that it repeats."""
+    async def ask(path: str, request: Request, body: bytes) -> Response:
+        """The SuperLink's answer. It holds no reference to the request, whose body may be large."""
         headers = [pair for pair in request.headers.raw if pair[0].decode() not in _OF_ONE_HOP]
-        # The parts of a message are large, and Flower gives them as often as it is asked.
-        if not (name := request.headers.get(REQUEST_ID)) or path.endswith("pull-object"):
-            return await link.post(path, content=body, headers=headers)
-        task = kept.get(name) or asyncio.create_task(link.post(path, content=body, headers=headers))
-        kept[name] = task
-        await asyncio.wait([task])
-        if task.exception() or not task.result().is_success:
+        try:
+            reply = await link.post(path, content=body, headers=headers)
+        except httpx.TransportError:
+            return Response(status_code=_RETRY)
+        passed = {name: value for name, value in reply.headers.items() if name not in _OF_ONE_HOP}
+        return Response(reply.content, reply.status_code, passed)
+
+    async def ask_once(name: str, path: str, request: Request, body: bytes) -> Response:
+        """The answer that the request with this id has had already, or else a new one."""
+        kept[name] = task = kept.get(name) or asyncio.create_task(ask(path, request, body))
+        response = await asyncio.shield(task)
+        if response.status_code != 200:
             kept.pop(name, None)
         elif len(kept) > _MOST_KEPT:
             del kept[next(iter(kept))]
-        return task.result()
+        return response
 
     async def forward(path: str, request: Request) -> Response:
         if not is_open.is_set():
@@ -90,11 +96,11 @@ def proxy(port: socket.socket, routes_socket: Path, keys: ServerKeys | None) -> 
                 body += chunk
                 if len(body) > MOST_PART_BYTES:
                     return Response(status_code=413)
-            reply = await answer(path, request, bytes(body))
-        except (httpx.TransportError, ClientDisconnect):
+        except ClientDisconnect:
             return Response(status_code=_RETRY)
-        headers = {name: value for name, value in reply.headers.items() if name not in _OF_ONE_HOP}
-        return Response(reply.content, reply.status_code, headers)
+        if (name := request.headers.get(REQUEST_ID)) and not path.endswith(_SAFE_TO_REPEAT):
+            return await ask_once(name, path, request, bytes(body))
+        return await ask(path, request, bytes(body))
 
     async def state(request: Request) -> Response:
         return Response(status_code=204 if is_open.is_set() else _RETRY)

@@ -19,6 +19,7 @@ REFUSALS = {
     "release": "its release of fedprompt cannot work with the server's",
     "message": "it found the server's message malformed, or past a limit",
     "settings": "it does not accept the settings, as when it lacks an --import",
+    "trainer": "its --trainer does not allow every trainer of this run",
     "backbone": "its backbone is not the server's",
     "classes": "it has a class that is not in the run's list",
     "folder": "its run folder holds another run, or other images",

@@ -1,7 +1,7 @@
 """A site: checks the server's requests against its own data and backbone, and answers them."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import partial
@@ -24,9 +24,11 @@ from fed.remote.status import Status
 from fed.remote.wire import PROTOCOL, check_values, pack, unpack
 from fed.runs.identity import with_precision
 from fed.runs.layout import stored_record
+from fed.runs.lineup import trainer_names
 from fed.runs.local_clients import LocalClients
 from fed.runs.parts import backbone_of
 from fed.runs.simulation import Simulation
+from fed.settings.registry import TRAINER_REGISTRY
 from fed.settings.values import Values, changed
 from fed.utils.errors import UserError, explaining
 from fed.utils.log import Log
@@ -46,6 +48,7 @@ class Site:
         stack: keeps the run folder open until the site exits.
         afresh: whether to continue without the site's personal state if that has been lost.
         fewest_images: a class of which it has fewer training images stays out of its sums. None is the default.
+        trainers: if any, the only ones that it trains. Zero-shot CLIP, which uploads no model, is always allowed.
     """
 
     def __init__(
@@ -57,7 +60,9 @@ class Site:
         stack: ExitStack,
         afresh: bool = False,
         fewest_images: int | None = None,
+        trainers: Collection[str] = (),
     ) -> None:
+        self._trainers = [TRAINER_REGISTRY.require(trainer).__name__ for trainer in trainers]
         self._name, self._own, self._folder, self._messages, self._afresh = name, own, folder, messages, afresh
         self._ledger = Ledger(folder)
         self._ledger.check_file()
@@ -95,7 +100,7 @@ class Site:
         return packed
 
     def answer(self, message: Message) -> Message:
-        """The reply to one message. It holds only what docs/several-machines.md lists, and never an error's text."""
+        """The reply to one message. It holds only what docs/privacy.md lists, and never an error's text."""
         self._refusal = "failed"
         try:
             return self._answer(message)
@@ -141,6 +146,9 @@ class Site:
         """The config and the backbone for the server's `terms`. Raises UserError if this site cannot match them."""
         with self._refusing("settings"), explaining("this site refuses the server's settings", _TELL):
             cfg = site_config(self._own, terms["settings"])
+        with self._refusing("trainer"):
+            if self._trainers and (others := sorted({*trainer_names(cfg)} - {*self._trainers, "ZeroshotCLIP"})):
+                raise UserError(f"the server would train {a_few(others)}; if you agree, add that to --trainer")
         cfg = with_precision(cfg, self._folder, *map(Path, filter(None, [cfg.MODEL.INIT_WEIGHTS])))
         name = cfg.MODEL.BACKBONE.NAME or terms["backbone"]
         cure = f"pass --backbone with a copy of its {printable(terms['backbone'])}"

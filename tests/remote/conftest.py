@@ -32,10 +32,10 @@ class Network:
         self.received = defaultdict(list)  # by site, the bytes of each reply
         self.tamper = lambda site, asked, reply: reply  # which may give bytes, or None for silence
 
-    def start(self, name, afresh=False, fewest_images=None, **own):
+    def start(self, name, afresh=False, fewest_images=None, trainers=(), **own):
         usual = {"OUTPUT_DIR": self.folder / name, "MODEL.BACKBONE.NAME": self.backbone}
         values = own_values(usual | own, str(self.data / name))
-        self.sites[name] = Site(name, values, self.folder / name, Log(), self._stack, afresh, fewest_images)
+        self.sites[name] = Site(name, values, self.folder / name, Log(), self._stack, afresh, fewest_images, trainers)
 
     def run(self, *keys, trainer="PromptFL", deadline=60, quorum=0.5, classes=()):
         for name in set(SITES) - set(self.sites):

@@ -112,13 +112,13 @@ def test_a_server_refuses_before_it_waits_for_anyone(keys, backbone, tmp_path, r
         ("--key KEYS/to-send/north.key --server https://127.0.0.1", "write HOST:PORT"),
         ("--key KEYS/to-send/north.key --data KEYS/absent", "there is no folder"),
         ("--key KEYS/to-send/north.key FED.ROUNDS 3", "the server's to set"),
-        ("--key KEYS/to-send/north.key --trainer Tally", "the server's to set"),
+        ("--key KEYS/to-send/north.key --trainer Tally,Taly", "unknown trainer"),
         ("--key KEYS/to-send/north.key --preset cpu", "only with --dry-run"),
         ("--dry-run --update KEYS", "drop --update"),
     ],
 )
 def test_a_site_refuses_before_it_connects(keys, images, tmp_path, refusal, monkeypatch, words, cause):
-    monkeypatch.setattr("fed.remote.node.Node", None)
+    monkeypatch.setattr("fed.remote.launch.Node", None)
     usual = ["--server", "127.0.0.1", "--data", str(images), "--output-dir", str(tmp_path / "run")]
     assert cause in refusal(main, ["site", *usual, *words.replace("KEYS", str(keys)).split()])
 

@@ -1,8 +1,10 @@
 """Flower's own client and store, as confined, against a small server on loopback."""
 
+import gc
 import gzip
 import itertools
 import socket
+import tracemalloc
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from socketserver import UnixStreamServer
 from threading import Thread
@@ -87,25 +89,44 @@ def test_a_connection_that_breaks_in_the_handshake_gives_an_error_that_flower_re
     assert "SSL" in str(raised.value.__cause__)
 
 
-def test_a_request_whose_answer_was_lost_gets_the_same_answer_and_the_next_one_a_new_answer(tmp_path):
+@pytest.fixture
+def site(tmp_path):
+    """A site's client. Through our proxy, it reaches a SuperLink that numbers its answers."""
     numbers = itertools.count(1)
 
     class Counting(BaseHTTPRequestHandler):
         def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
             self.send_response_only(200)
             self.end_headers()
-            self.wfile.write(b"message %d" % next(numbers))
+            self.wfile.write(b"%d" % next(numbers))
 
     with (
         UnixStreamServer(str(tmp_path / "link"), Counting) as link,
         listening("127.0.0.1", 0) as port,
         proxy(port, tmp_path / "link", None) as is_open,
-        httpx.Client(base_url=f"http://127.0.0.1:{port.getsockname()[1]}/v1/fleet") as site,
+        httpx.Client(base_url=f"http://127.0.0.1:{port.getsockname()[1]}/v1/fleet") as client,
     ):
         Thread(target=link.serve_forever, args=(0.01,), daemon=True).start()
         is_open.set()
-        breaking = patch.object(httpx.Response, "iter_raw", side_effect=httpx.ReadError("reset"))
-        with breaking, pytest.raises(httpx.ReadError):
-            site.post("pull-messages")
-        assert [site.post("pull-messages").content for _ in range(2)] == [b"message 1", b"message 2"]
+        yield client
         link.shutdown()
+
+
+@pytest.mark.parametrize(("route", "answers"), [("pull-messages", [1, 2]), ("send-node-heartbeat", [2, 3])])
+def test_a_lost_answer_is_given_again_but_every_heartbeat_arrives(site, route, answers):
+    breaking = patch.object(httpx.Response, "iter_raw", side_effect=httpx.ReadError("reset"))
+    with breaking, pytest.raises(httpx.ReadError):
+        site.post(route)
+    assert [int(site.post(route).content) for _ in answers] == answers
+
+
+def test_the_proxy_keeps_no_upload(site):
+    tracemalloc.start()
+    try:
+        for number in range(20):
+            site.post("push-object", content=bytes([number]) * 10**6)
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < 8 * 10**6
+    finally:
+        tracemalloc.stop()

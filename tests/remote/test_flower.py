@@ -38,19 +38,6 @@ def recording(self, *arguments):
     return news
 Link.exchange = recording
 """
-# After the work of that round, and before its reply.
-HANGING = """
-import time
-from fed.remote.site import Site
-answer = Site.answer
-def hanging(self, message):
-    reply = answer(self, message)
-    if message.values.get("orders", {}).get("round") == 2:
-        print("hanging", flush=True)
-        time.sleep(1000)
-    return reply
-Site.answer = hanging
-"""
 # An app that notes which of Flower's programs loaded it, and sends one message to the first site that joins.
 ANOTHER_APP = """
 import os, pathlib, sys, time
@@ -111,7 +98,8 @@ def home_of(command):
 def test_flower_ends_with_the_simulations_tensors_and_sends_nothing_private(machines, backbone, tmp_path):
     keys = ["--trainer", "PromptFL", "TRAINER.ROWS", "PromptFL,pFedMoAP", "FED.ROUNDS", 2]
     keys += ["FED.FINETUNE_EPOCHS", 1, "TTA.METHODS", "Blend", "TRAINER.PROMPTFL.MAX_ROUNDS", 1]
-    commands = machines.server(*keys, code=RECORDING), machines.site("north"), machines.site("south")
+    agreed = "--trainer", "PromptFL,pFedMoAP"
+    commands = machines.server(*keys, code=RECORDING), machines.site("north"), machines.site("south", *agreed)
     for command in commands:
         command.ends()
     # It reads the features that the sites cached.
@@ -247,12 +235,12 @@ def test_flower_shuts_out_a_replaced_key_while_it_runs_and_takes_the_new_one(mac
 @pytest.mark.sigkill
 def test_flower_leaves_out_a_killed_site_which_rejoins_with_its_state(machines, tmp_path):
     """Round 3 waits for north, which in turn waits until south is back."""
-    waiting = HANGING.replace("== 2", "== 3").replace(
+    waiting = HOLDING.replace("== 2", "== 3").replace(
         "time.sleep(1000)", "import os\n        while not os.path.exists('go'): time.sleep(0.2)"
     )
     server = machines.server("--trainer", "FedOTP", "FED.ROUNDS", 4)
-    north, south = machines.site("north", code=waiting), machines.site("south", code=HANGING)
-    south.says("hanging")
+    north, south = machines.site("north", code=waiting), machines.site("south", code=HOLDING)
+    south.says("holding")
     south.lose_power()
     state = tmp_path / "south/FedOTP/clients/1"
     after_round_one = read_tensors(state / "round-1.safetensors")[0]

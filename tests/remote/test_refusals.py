@@ -227,3 +227,17 @@ def test_a_site_takes_or_refuses_any_value_of_a_setting(network, asked, data):
     (site := network.sites["east"]).ending = None
     reply = unpack(site.answer_packed(unchecked(with_value(asked["describe"].values, path, data.draw(JSON)))))
     assert ("refused" in reply.values) == isinstance(site.ending, UserError)
+
+
+def test_a_site_sends_nothing_for_a_trainer_that_it_has_not_allowed(network):
+    network.start("east", trainers=["PromptFL"])
+    with pytest.raises(UserError, match="east: its --trainer does not allow"):
+        network.run("TRAINER.ROWS", "PromptFL,Tally")
+    assert [unpack(sent).values for sent in network.received["east"]] == [{"refused": "trainer"}]
+    assert "the server would train Tally;" in str(network.sites["east"].ending)
+
+
+def test_a_site_trains_what_it_has_allowed_beside_zero_shot(network):
+    network.start("east", trainers=["PromptFL"])
+    results = network.run("TRAINER.ROWS", "ZeroshotCLIP,PromptFL")
+    assert results["rounds"]["PromptFL"][-1]["clients"] == 3

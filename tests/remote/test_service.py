@@ -33,7 +33,7 @@ def test_a_site_mounts_only_its_own_key_images_and_state():
         assert [volume.endswith(":ro") for volume in SERVICES[site]["volumes"]] == [True, True, False]
 
 
-@pytest.mark.slow
+@pytest.mark.processes
 def test_the_services_train_tally(tmp_path, backbone):
     write_sites(tmp_path / "service/images", SITES)
     main(list(words_of(SERVICES["keys"], tmp_path)))
