@@ -15,8 +15,8 @@ _PAGE = "report.html"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_key_flag(parser, "--dataset", help="names from `fedprompt list`, image folders or CSVs, with commas")
     add_preset(parser)
-    parser.add_argument("--dataset-config-file", metavar="YAML")
-    parser.add_argument("--config-file", metavar="YAML")
+    parser.add_argument("--dataset-config-file", metavar="YAML", help="config keys that win over the preset")
+    parser.add_argument("--config-file", metavar="YAML", help="config keys that win over the dataset's file")
     for flag in ("--root", "--output-dir", "--seed", "--trainer", "--backbone", "--resume", "--head"):
         add_key_flag(parser, flag)
     for flag in ("--transforms", "--source-domains", "--target-domains"):
@@ -27,7 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--load-epoch", type=number(int, 0, MOST_EPOCHS), metavar="N", help="which of the checkpoints in --model-dir"
     )
-    parser.add_argument("--no-train", action="store_true", help="check the settings, data and weights, and stop")
+    parser.add_argument(
+        "--no-train", action="store_true", help="check the settings, data, weights and output folder, and stop"
+    )
     parser.add_argument("--report", action="store_true", help=f"also write {_PAGE}, with charts, in the run folder")
     add_overrides(parser)
 
@@ -61,6 +63,6 @@ def _write_page(folder: Path) -> None:
     if page.exists() and not is_as_written(page):
         print(f"{page} may have been edited, so it is left as it is. Move it away to get a new one.")
         return
-    collection = collect([folder])
+    collection = collect([folder], nested=False)
     write_with_receipt(page, as_html(collection.title, sheets_of(tables_of(collection))).encode())
     print(f"Open in a browser: {page}")

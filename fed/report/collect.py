@@ -123,8 +123,8 @@ class Collected:
     notes: list[str]
 
 
-def collect(paths: Sequence[Path]) -> Collected:
-    """Each path is a benchmark's index, a run folder, or a folder with run folders anywhere below it."""
+def collect(paths: Sequence[Path], nested: bool = True) -> Collected:
+    """Each path is a benchmark's index, a run folder, or if `nested` a folder with run folders anywhere below it."""
     found: dict[tuple[str, str], list[Series]] = {}  # by dataset and label: one for each setting and version
     titles, notes = [], []
 
@@ -154,7 +154,8 @@ def collect(paths: Sequence[Path]) -> Collected:
             continue
         if not path.exists():
             raise UserError(f"there is no {path}; give a run folder, a folder of them, or a benchmark's JSON file")
-        for folder in sorted(file.parent for file in (path.parent if path.is_file() else path).rglob(RECORD)):
+        records = (path.parent if path.is_file() else path).glob(f"**/{RECORD}" if nested else RECORD)
+        for folder in sorted(file.parent for file in records):
             if not (folder / RESULTS).is_file():
                 notes.append(f"The run in {folder} has not finished, and is left out.")
                 continue

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
 
 from fed.evaluation.table import heading
 from fed.report.collect import RunRow
@@ -39,23 +40,36 @@ def pictures(sheet: Sheet) -> Iterator[tuple[str, Picture]]:
             yield f"{kind}-{number}" if number > 1 else kind, picture
 
 
+def grouped_bars(groups: list[str], labels: list[str], heights: ArrayLike, errors: ArrayLike = np.nan) -> Figure:
+    """A bar for each label in each group. `heights` and `errors` are [labels, groups], with NaN where there is none."""
+    figure, (axes,) = _figure(3.6)
+    width, bars = 0.84 / len(labels), []
+    for number, (of_label, whiskers) in enumerate(zip(*np.broadcast_arrays(heights, errors), strict=True)):
+        (known,) = np.nonzero(~np.isnan(of_label))
+        places, style = known + (number + 0.5) * width - 0.42, {"linewidth": 0.8}
+        bars.append(
+            axes.bar(places, of_label[known], width, yerr=whiskers[known], color=_colour(number), error_kw=style)
+        )
+    names = list(map(_short, groups))
+    is_crowded = len(names) * max(map(len, names)) > _LETTERS_ACROSS
+    axes.set_xticks(range(len(names)), names, **(_SLANTED if is_crowded else {}))
+    _legend(figure, bars, labels)
+    return figure
+
+
 def _accuracy(sheet: Sheet) -> Iterator[Picture]:
     columns = [column for column in sheet.columns if column.is_accuracy]
     rows = [row for row in sheet.rows if not (sheet.table and row.lines[sheet.table.dataset].series.sweep)]
     if not (rows := [row for row in rows if row.figures.keys() & columns]):
         return
-    figure, (axes,) = _figure(3.6)
-    width, bars = 0.84 / len(rows), []
-    for number, row in enumerate(rows):
-        found = {at: row.figures[column] for at, column in enumerate(columns) if column in row.figures}
-        places = [at + (number + 0.5) * width - 0.42 for at in found]
-        means, errors = zip(*((one.mean, one.deviation or np.nan) for one in found.values()), strict=True)
-        bars.append(axes.bar(places, means, width, yerr=errors, color=_colour(number), error_kw={"linewidth": 0.8}))
-    names = [_short(column.heading) for column in columns]
-    is_crowded = len(names) * max(map(len, names)) > _LETTERS_ACROSS
-    axes.set_xticks(range(len(names)), names, **(_SLANTED if is_crowded else {}))
-    axes.set(ylabel="Accuracy (%)", ylim=(0, 100))
-    _legend(figure, bars, [row.label for row in rows])
+    found = [[row.figures.get(column) for column in columns] for row in rows]
+    figure = grouped_bars(
+        [column.heading for column in columns],
+        [row.label for row in rows],
+        [[one.mean if one else np.nan for one in of_row] for of_row in found],
+        [[(one and one.deviation) or np.nan for one in of_row] for of_row in found],
+    )
+    figure.axes[0].set(ylabel="Accuracy (%)", ylim=(0, 100))
     whiskers = " Whiskers are one standard deviation over seeds." * any(max(row.seeds) > 1 for row in rows)
     yield f"Accuracy by {'stream' if sheet.table else 'dataset'} and method.{whiskers}", figure
 

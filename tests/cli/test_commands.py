@@ -51,10 +51,12 @@ def test_both_scripts_run_the_demo_from_any_folder(tmp_path):
 def test_train_writes_a_page_and_keeps_one_that_was_edited(images, backbone, tmp_path, capsys):
     page = tmp_path / "report.html"
     words = ["train", f"--dataset={images}", f"--backbone={backbone}", f"--output-dir={tmp_path}", "--report"]
+    main([*words[:3], f"--output-dir={tmp_path / 'another'}", "--trainer=NearestMean"])
     for _ in range(2):
         main(words)
         assert capsys.readouterr().out.endswith(f"Open in a browser: {page}\n")
     assert "Tally" in page.read_text("utf-8")
+    assert "NearestMean" not in page.read_text("utf-8")
     page.write_text("my notes")
     main(words)
     assert "is left as it is" in capsys.readouterr().out
