@@ -59,7 +59,7 @@ class OfficeHome(DomainRecord):
 
 @DATASET_REGISTRY.register()
 class VLCS(DomainRecord):
-    """5 classes in photos from four older datasets (Fang et al. 2013)."""
+    """5 classes in photos from four older datasets (Fang et al. 2013). Truncated JPEGs are read as in DomainBed."""
 
     title, folder = "vlcs", "VLCS"
     site_of_domain = "caltech", "labelme", "pascal", "sun"

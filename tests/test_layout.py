@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from pkgutil import resolve_name
 
 import pytest
 import torch
@@ -87,8 +88,11 @@ def test_methods_use_only_the_members_that_the_docs_show(clip):
         for line in node.body if isinstance(node, ast.ClassDef) else ():
             used |= {line.name} if isinstance(line, ast.FunctionDef) else set()
             used |= {target.id for target in getattr(line, "targets", ())}
-    pages = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("extending.md", "hooks.md"))
-    shown = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", pages))))
+    page = (ROOT / "docs/reference/hooks.md").read_text("utf-8")
+    shown = set(re.findall(r"\w+", " ".join(re.findall(r"members: \[(.*?)\]", page, re.DOTALL))))
+    for path in re.findall(r"^::: (.+)", page, re.MULTILINE):
+        docstring = resolve_name(path).__doc__
+        shown |= {*re.findall(r"^ +(\w+):", docstring, re.MULTILINE), *re.findall(r"`(\w+)", docstring)}
     assert {"own_learning_rates", "once_per_image", "memory"} <= used & members
     assert not {name for name in used & members - shown if not is_private(name)}
 

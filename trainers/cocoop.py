@@ -43,6 +43,9 @@ class CoCoOp(ContextTrainer):
 
 @TRAINER_REGISTRY.register()
 class FedCoCoOp(FederatedBaseline, CoCoOp):
-    """CoCoOp with four tokens; the server averages the context and the network."""
+    """CoCoOp with four tokens; the server averages the context and the network.
+
+    FedTPG's release does not include it, so this is the plain method under FedTPG's setting.
+    """
 
     defaults = {"N_CTX": Option(4, at_least=1, at_most=1000)}

@@ -11,7 +11,11 @@ __all__ = ["CoOp", "FedCoOp"]
 
 @TRAINER_REGISTRY.register()
 class CoOp(ContextTrainer):
-    """One learned context in front of every class name."""
+    """One learned context in front of every class name.
+
+    A context for each class, or a class name in the middle or in front, shares less of the text tower's work and so
+    gains less speed.
+    """
 
     mode = "centralised"
     coop_equivalent = "CoOp"

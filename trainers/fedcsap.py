@@ -1,6 +1,6 @@
 """FedCSAP (Prasad et al., "Federated Cross-Modal Style-Aware Prompt Generation").
 
-The paper gives the structure and no sizes. docs/fedcsap.md gives the reason for each default.
+The paper gives the structure and no sizes. The options' help gives the reason for each default.
 """
 
 import torch

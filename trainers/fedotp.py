@@ -13,7 +13,16 @@ __all__ = ["FedOTP"]
 
 @TRAINER_REGISTRY.register()
 class FedOTP(ContextTrainer):
-    """A global and a local prompt, matched to an image's patches by unbalanced optimal transport."""
+    """A global and a local prompt, matched to an image's patches by unbalanced optimal transport.
+
+    Every client is in the first round, and is tested with the averaged global context and its own local one. The paper
+    defines no global model; ours has the global context in the place of the local one. Its class features are the mean
+    of the two prompts'.
+
+    Unlike its authors' code, the transport runs in double precision and stops for each image and class separately. The
+    `few_shot` preset is their script: RN50, 16 shots in batches of 16, and `EPS` 0.01. `vit_b16` has their code's
+    defaults.
+    """
 
     personal = ("local_ctx",)
     needs = ("patches",)

@@ -12,7 +12,15 @@ __all__ = ["FedPGP"]
 
 @TRAINER_REGISTRY.register()
 class FedPGP(ContextTrainer):
-    """A global prompt that CLIP's own text features guide, plus a personal term of low rank."""
+    """A global prompt that CLIP's own text features guide, plus a personal term of low rank.
+
+    Every client is in the first round. The global model is the global context alone.
+
+    Its authors' code draws the global prompt towards "X X … X dog.", the placeholders that its context overwrites. Our
+    default is the dataset's template; `ANCHOR placeholders`, which `few_shot` sets, does as their code. Their script
+    also asks for two prompts, which gives each class a second logit that is never the label. Ours has one, as their
+    code has by default. Otherwise `few_shot` is that script, whose μ is 0.5 where the paper has 1.
+    """
 
     personal = ("u", "v")
     first_round_needs_all = True

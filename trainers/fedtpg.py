@@ -12,7 +12,11 @@ __all__ = ["FedTPG"]
 
 @TRAINER_REGISTRY.register()
 class FedTPG(Trainer):
-    """A shared generator writes one context for whichever set of class names is being told apart."""
+    """A shared generator writes one context for whichever set of class names is being told apart.
+
+    Its authors' code moves a client's cosine schedule only when that client is drawn, so with a tenth of the clients in
+    each round the rate hardly falls. `FED.SCHEDULE client` does the same.
+    """
 
     presets_from = "FedCSAP"
     stacks_clients = True

@@ -13,7 +13,11 @@ __all__ = ["FedKgCoOp", "KgCoOp"]
 
 @TRAINER_REGISTRY.register()
 class KgCoOp(CoOp):
-    """CoOp, held near the text features of the dataset's hand-written prompt."""
+    """CoOp, held near the text features of the dataset's hand-written prompt.
+
+    It uses CoOp's templates. For DTD, the code of KgCoOp and FedTPG has another, which is `DATASET.TEMPLATE "a photo of
+    a {}, a type of texture."`.
+    """
 
     uses_learned_class_features = True
     stacks_clients = True

@@ -11,7 +11,7 @@ __all__ = ["LinearProbe"]
 
 @TRAINER_REGISTRY.register()
 class LinearProbe(Trainer):
-    """It starts as zero-shot CLIP, which classes that no client trains on stay."""
+    """A linear layer that starts as zero-shot CLIP. Classes that no client trains on keep their zero-shot weights."""
 
     def build(self) -> None:
         self.change = nn.Parameter(torch.zeros(len(self.classnames), self.clip.feature_width))

@@ -13,7 +13,11 @@ __all__ = ["FedMaPLe", "MaPLe"]
 
 @TRAINER_REGISTRY.register()
 class MaPLe(ContextTrainer):
-    """Prompts in the first blocks of both towers. The visual ones are linear maps of the text ones."""
+    """Prompts in the first blocks of both towers. The visual ones are linear maps of the text ones.
+
+    It needs one of open_clip's own ViTs. Its gradients pass through the image tower, so it cannot use the feature
+    cache.
+    """
 
     mode = "centralised"
     needs = ("pixels",)
@@ -55,6 +59,9 @@ class MaPLe(ContextTrainer):
 
 @TRAINER_REGISTRY.register()
 class FedMaPLe(FederatedBaseline, MaPLe):
-    """MaPLe; the server averages all its prompts and maps."""
+    """MaPLe; the server averages all its prompts and maps.
+
+    FedTPG's release does not include it, so this is the plain method under FedTPG's setting.
+    """
 
     defaults = {}  # gives it MaPLe's keys under its own name, TRAINER.FEDMAPLE

@@ -16,7 +16,14 @@ _POOL = "pool/"  # the prefix of the clients' contexts in the server's memory
 
 @TRAINER_REGISTRY.register()
 class pFedMoAP(ContextTrainer):
-    """A shared prompt, mixed with other clients' prompts by a gate that stays on the client."""
+    """A shared prompt, mixed with other clients' prompts by a gate that stays on the client.
+
+    A client is tested with the context that it last uploaded, its gate and its experts. Its class features are those of
+    its own context. The paper defines no global model; ours is the averaged context with no experts.
+
+    It picks the nearest experts, as the paper says, from the pool as it was when the round began. All gates start from
+    the same weights. The `few_shot` preset is its authors' script, and `vit_b16` has their code's defaults.
+    """
 
     experts: Tensor  # [EXPERTS − 1, M, D]: other clients' contexts, padded with zeros
     expert_count: Tensor  # how many of those rows are real

@@ -13,7 +13,12 @@ __all__ = ["PLOT", "FedPLOT"]
 
 @TRAINER_REGISTRY.register()
 class PLOT(ContextTrainer):
-    """Several prompts, matched to an image's patches by optimal transport."""
+    """Several prompts, matched to an image's patches by optimal transport.
+
+    The transport is FedOTP's balanced one. On a ViT it matches the last block's patch tokens; the authors' PLOT++,
+    which adds visual prompts, is not built in. Its class features are the mean of the prompts' unit features, where
+    their code takes the mean first. It was published on RN50, so `vit_b16` has only its schedule.
+    """
 
     mode = "centralised"
     needs = ("patches", "features")
@@ -51,6 +56,9 @@ class PLOT(ContextTrainer):
 
 @TRAINER_REGISTRY.register()
 class FedPLOT(FederatedBaseline, PLOT):
-    """PLOT with four tokens in each prompt; the server averages them all."""
+    """PLOT with four tokens in each prompt; the server averages them all.
+
+    Its authors have no federated form, so this is the plain method under FedTPG's setting.
+    """
 
     defaults = {"N_CTX": Option(4, at_least=1, at_most=1000)}

@@ -15,7 +15,12 @@ __all__ = ["FedProDA", "ProDA"]
 
 @TRAINER_REGISTRY.register()
 class ProDA(ContextTrainer):
-    """A collection of prompts, whose text features estimate a Gaussian over each class's weights."""
+    """A collection of prompts, whose text features estimate a Gaussian over each class's weights.
+
+    Its authors published no code. Ours follows the version in LAMDASZ-ML/BMIP: a diagonal covariance, divided by one
+    more than the number of prompts. That version leaves the orthogonality loss out, and FLIP's weighs it by 1. `LAMBDA`
+    and the preset's schedule have not been checked against the paper. The prompts are shuffled in each epoch or round.
+    """
 
     mode = "centralised"
     defaults = {
@@ -79,6 +84,9 @@ class ProDA(ContextTrainer):
 
 @TRAINER_REGISTRY.register()
 class FedProDA(FederatedBaseline, ProDA):
-    """ProDA with four tokens in each prompt; the server averages them all."""
+    """ProDA with four tokens in each prompt; the server averages them all.
+
+    Its authors have no federated form, so this is the plain method under FedTPG's setting.
+    """
 
     defaults = {"N_CTX": Option(4, at_least=1, at_most=1000)}

@@ -16,7 +16,13 @@ _NEGLIGIBLE = 1e-3  # as a share of the length of the labels' gradient
 
 @TRAINER_REGISTRY.register()
 class ProGrad(CoOp):
-    """CoOp, without the part of each gradient that leads away from zero-shot CLIP's predictions."""
+    """CoOp, without the part of each gradient that leads away from zero-shot CLIP's predictions.
+
+    Its authors' code starts the context from each dataset's template, with a suffix such as "a type of pet" moved to
+    the front. Ours starts from `CTX_INIT` and takes zero-shot predictions from `DATASET.TEMPLATE`; set both to match
+    theirs. Ours removes almost nothing while the prompt still equals the template, when the divergence's gradient is
+    only rounding error. It was published on RN50, so `vit_b16` has only its schedule.
+    """
 
     defaults = {
         "N_CTX": Option(4, at_least=1, at_most=1000, help="context tokens; ProGrad's own presets have 16"),
@@ -49,6 +55,9 @@ class ProGrad(CoOp):
 
 @TRAINER_REGISTRY.register()
 class FedProGrad(FederatedBaseline, ProGrad):
-    """ProGrad, averaged by the server."""
+    """ProGrad, averaged by the server.
+
+    Its authors have no federated form, so this is the plain method under FedTPG's setting.
+    """
 
     defaults = {}  # gives it ProGrad's keys under its own name, TRAINER.FEDPROGRAD

@@ -12,7 +12,11 @@ __all__ = ["PromptFolio"]
 
 @TRAINER_REGISTRY.register()
 class PromptFolio(ContextTrainer):
-    """A global and a local prompt, whose text features are mixed in fixed shares."""
+    """A global and a local prompt, whose text features are mixed in fixed shares.
+
+    The global model is the global context alone. The `few_shot` preset is its authors' script, and `vit_b16` has their
+    code's defaults.
+    """
 
     personal = ("local_ctx",)
     uses_learned_class_features = True

@@ -14,7 +14,12 @@ _LOG_OF_ZERO = -1e30  # finite, since a server refuses infinities
 
 @TRAINER_REGISTRY.register()
 class PromptSRC(Trainer):
-    """Independent deep prompts in both towers, held near frozen CLIP, and averaged over the epochs."""
+    """Independent deep prompts in both towers, held near frozen CLIP, and averaged over the epochs.
+
+    Its frozen text features are the mean of unit features, where its authors' code takes the mean first. On ViT-B/32
+    the two had a cosine above 0.9999 for each of three classes. Unless `PROMPT_DEPTH_VISION` is 0, the image tower runs
+    at every step.
+    """
 
     mode = "centralised"
     needs: tuple[str, ...] = ("pixels", "features")
@@ -32,7 +37,9 @@ class PromptSRC(Trainer):
         "TEXT_LOSS_WEIGHT": Option(25.0, at_least=0, help="the weight of the L1 distance to frozen text features"),
         "IMAGE_LOSS_WEIGHT": Option(10.0, at_least=0, help="the weight of the L1 distance to frozen image features"),
         "TEMPLATES": Option(
-            "openai60", lists_templates=True, help="the [list](#lists-of-templates) that gives the frozen text features"
+            "openai60",
+            lists_templates=True,
+            help="the [list](baselines.md#lists-of-templates) that gives the frozen text features",
         ),
         "GPA_MEAN": Option(
             -1.0,
@@ -106,6 +113,10 @@ class PromptSRC(Trainer):
 
 @TRAINER_REGISTRY.register()
 class FedPromptSRC(FederatedBaseline, PromptSRC):
-    """PromptSRC, averaged by the server. In the last round, each client uploads its mean over the rounds."""
+    """PromptSRC, averaged by the server. In the last round, each client uploads its mean over the rounds.
+
+    If all clients are in every round, the result is the Gaussian mean of the server's prompts. Its authors have no
+    federated form, so this is the plain method under FedTPG's setting.
+    """
 
     defaults = {}  # gives it PromptSRC's keys under its own name, TRAINER.FEDPROMPTSRC

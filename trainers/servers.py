@@ -33,7 +33,10 @@ class FedAvgM(Server):
 
 @SERVER_REGISTRY.register()
 class FedAdam(Server):
-    """Adam on the server, with the clients' mean change in place of a gradient (Reddi et al. 2021)."""
+    """Adam on the server, with the clients' mean change in place of a gradient (Reddi et al. 2021).
+
+    The moments are corrected for bias as in Flower; the paper leaves them uncorrected.
+    """
 
     defaults = {
         "LR": Option(
@@ -60,7 +63,10 @@ class FedAdam(Server):
 
 @SERVER_REGISTRY.register()
 class FedMedian(Server):
-    """The median of each coordinate, whatever the clients' sizes (Yin et al. 2018)."""
+    """The median of each coordinate, whatever the clients' sizes (Yin et al. 2018).
+
+    It reads single uploads, so it is refused with clipping and noise.
+    """
 
     def aggregate(self, uploads: Mapping[str, Upload]) -> dict[str, Tensor]:
         return {name: _median([upload.tensors[name] for upload in uploads.values()]) for name in self.shared}

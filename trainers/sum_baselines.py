@@ -12,7 +12,10 @@ __all__ = ["CLIPGDA", "Fed3R", "NearestMean"]
 
 @TRAINER_REGISTRY.register()
 class NearestMean(FromClassSums):
-    """The cosine to the mean feature of each class."""
+    """The cosine to the mean feature of each class.
+
+    It uploads no Σ x xᵀ.
+    """
 
     uses_scatter = False
     defaults = {}
@@ -23,7 +26,10 @@ class NearestMean(FromClassSums):
 
 @TRAINER_REGISTRY.register()
 class CLIPGDA(FromClassSums):
-    """CLIP-GDA (Wang et al. 2024): linear discriminant analysis with a shrunk covariance, added to CLIP's logits."""
+    """CLIP-GDA (Wang et al. 2024): linear discriminant analysis with a shrunk covariance, added to CLIP's logits.
+
+    It follows its authors' code without the random crops, so with one image in a class it is zero-shot CLIP.
+    """
 
     defaults = {"ALPHA": Option(1.0, at_least=0, help="the discriminant's weight; the authors choose it on validation")}
 

@@ -23,7 +23,21 @@ _TIE = 1e-6  # losses this close count as equal, so that rounding decides nothin
 
 @TRAINER_REGISTRY.register()
 class Tally(FromClassSums, ContextTrainer):
-    """A Gaussian classifier joined to CLIP's own. One exchange of sums fits it, and a second weighs the two."""
+    """A Gaussian classifier joined to CLIP's own. One exchange of sums fits it, and a second weighs the two.
+
+    Its rules for special cases were chosen on validation images, with ViT-B/32:
+
+    - With fewer than 4 degrees of freedom, as with one image in a class, too little can be left out. S is then the
+      scatter of all the images, and λ, α and β are 10, 1/4 and 1. A larger α gains on EuroSAT, and falls below
+      zero-shot on Caltech101.
+    - CLIP divides the probability between the classes with images and those without, and Tally divides it among the
+      former. With 4 shots of half of the classes, that half gained 2 to 21 points over zero-shot, and the other lost 1
+      to 3. A list of only new classes is scored as zero-shot.
+    - `FED.FINETUNE_EPOCHS 1` adds the row Tally+FT. A site then moves each mean towards its own, if it has 5 images of
+      that class and so do the others together. This is off by default, since it gained nothing on Office-Caltech10, nor
+      on CIFAR with a different corruption at each site. A `GLOBAL_WEIGHT` below 64 lost up to 3 points there.
+    - With `N_CTX 16` and a PromptFL run as `MODEL.INIT_WEIGHTS`, that run's context replaces the template.
+    """
 
     exchanges = 2
     # Its logits are calibrated, and no local model has learned a part of the client's label distribution.

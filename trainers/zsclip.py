@@ -25,10 +25,13 @@ class ZeroshotCLIP(Trainer):
 
 @TRAINER_REGISTRY.register()
 class ZeroshotCLIP2(ZeroshotCLIP):
-    """CoOp's prompt ensemble: the dataset's template, and the seven that OpenAI selected for ImageNet."""
+    """CoOp's prompt ensemble: the dataset's template, and the seven that OpenAI selected for ImageNet.
+
+    It cannot tell which dataset it is on. To match CoOp's figure for ImageNet, set `OWN_TEMPLATE False`.
+    """
 
     defaults = {
-        "TEMPLATES": Option("openai7", lists_templates=True, help="the [list of templates](#lists-of-templates)"),
+        "TEMPLATES": Option("openai7", lists_templates=True, help="a [list](baselines.md#lists-of-templates) of them"),
         "OWN_TEMPLATE": Option(True, help="add the dataset's template. CoOp's code does, except on ImageNet itself"),
     }
 

@@ -1,4 +1,4 @@
-# The settings of its authors' script for CIFAR-100. That deals by superclass and then by class; this deals by class.
+# It has the settings of its authors' script, but partitions by class where they do by superclass and then class.
 title: "FedOTP's comparison under label shift: CIFAR over 100 clients"
 trainer: FedOTP
 datasets: [cifar10, cifar100]

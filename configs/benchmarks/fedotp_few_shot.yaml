@@ -1,3 +1,5 @@
+# It has the settings of its authors' script. The published figures are from Table 1 of the pFedMoAP paper, which does
+# not state its shots, and were not checked against FedOTP's own paper.
 title: "FedOTP's few-shot comparison: ten clients with classes of their own, on RN50"
 trainer: FedOTP
 preset: few_shot

@@ -1,3 +1,5 @@
+# It has the settings of its authors' script. The published figures are from Table 1 of FedPGP's paper, whose Base
+# leaves out a client's own classes where ours does not.
 title: "FedPGP's comparison: ten clients divide the base classes, and are tested on their own, on all, and on new ones"
 trainer: FedPGP
 preset: few_shot

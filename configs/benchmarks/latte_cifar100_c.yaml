@@ -1,3 +1,4 @@
+# It reads the 60,000 images of Latte's authors. For the usual 10,000, add `--datasets cifar100_c`.
 title: "Latte's benchmark on CIFAR-100-C"
 extends: latte_vlcs
 datasets: [cifar100_c_full]

@@ -1,3 +1,4 @@
+# It reads the 60,000 images of Latte's authors. For the usual 10,000, add `--datasets cifar10_c`.
 title: "Latte's benchmark on CIFAR-10-C"
 extends: latte_vlcs
 datasets: [cifar10_c_full]

@@ -1,3 +1,4 @@
+# The published figures of the Latte grids are over all images, so `report --summary` needs `--columns all`.
 title: "Latte's benchmark on VLCS"
 trainer: ZeroshotCLIP
 datasets: [vlcs]

@@ -1,3 +1,4 @@
+# Only zero-shot has published figures, and none on DomainNet.
 title: "Domain generalisation: each domain is held out in turn, and the others are the clients"
 datasets: [pacs, office_home, vlcs, terra_incognita, domainnet]
 seeds: [1, 2, 3]

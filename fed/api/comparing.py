@@ -82,7 +82,10 @@ class Report(list[dict[str, Any]]):
 
 
 def compare(*runs: Run | Place | Iterable[Run | Place]) -> Report:
-    """Means and deviations over seeds, from runs, folders with runs below them, or a benchmark's JSON file."""
+    """Means and deviations over seeds, from runs, folders with runs below them, or a benchmark's JSON file.
+
+    Runs that differ in a setting or in code get rows of their own.
+    """
     listed: list[Any] = []
     for given in runs:
         listed += given if isinstance(given, Iterable) and not isinstance(given, str) else [given]

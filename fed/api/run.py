@@ -27,6 +27,26 @@ class Scores(dict[str, dict[str, float]]):
 class Run:
     """A finished run. It shows as its table, in a notebook too.
 
+    `results` has these entries:
+
+    - `methods`: each row's columns, in per cent. Under base-to-new, `datasets` has the same for each dataset.
+    - `clients`: for each row, client and stream, `correct`, `total`, `accuracy`, `calibration_error`, and an adapter's
+      readings, such as COTE's `psi`, `route` and `high_share`. `held_out` has the same for test sets of no client.
+    - `client_deviation`, `worst_client`, `calibration_error`: for each row and column, the standard deviation over the
+      clients (dividing by n), the lowest accuracy, and the mean expected calibration error over 15 bins. That error is
+      measured before `predict`'s temperature, and is biased upwards on short streams.
+    - `rounds`, `bytes_uploaded`, `training_images`, `label_counts`: the course of training, with what a trainer has
+      `logged`, and each client's images. `bytes_shared` counts the uploads at test time.
+    - `epsilon`, `privacy`: ε for each method that trained with noise, and what a later run needs to add to it.
+    - `absent`: at a server, the sites whose scores are missing.
+    - `update`: after `fed.update`, the counts that compare the earlier model with the new one.
+    - `rows`: the method, the config nodes and the code behind each row.
+    - `protocol`, `split`, `official_split`, `test_images`, `scored_images` (a hash of them), `openai_model`, `seed`,
+      `notes`: how to read the scores.
+    - `timings`, `images_encoded`, `device`, `versions`: the last attempt's seconds by stage, and where it ran.
+    - `training_seconds`, `test_seconds`: what each row's work took, here or in the run that it was copied from. A stage
+      that was interrupted has none.
+
     Args:
         folder: the run folder.
 

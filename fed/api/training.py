@@ -46,7 +46,8 @@ def train(
         seed: fixes everything.
         settings: config values by key, as in {"FED.ROUNDS": 50}. They win over the other arguments.
         preset: one of the trainer's YAML files by its stem, or the path of one.
-        output_dir: the run folder. By default, other settings or edited code get another.
+        output_dir: the run folder. The default is `output/{dataset}/{trainer}/{settings}/seed{seed}`, so that other
+            settings or edited code get another.
         model_dir: an earlier run, whose training this one takes.
         quiet: print only warnings.
     """

@@ -13,15 +13,35 @@ from fed.utils.limits import MOST_WORKERS
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("grid", help="a YAML file, or a benchmark from `fedprompt list`")
     add_overrides(parser, "config keys for every run")
-    parser.add_argument("--datasets", action="append", metavar="NAME", help="in place of the grid's; repeat for more")
-    parser.add_argument("--seeds", help="in place of the grid's, as in 1,2,3")
-    parser.add_argument("--preset", help="in place of the grid's")
-    parser.add_argument("--output-dir", default="output/benchmarks", help="grids with the same one share their runs")
+    parser.add_argument(
+        "--datasets", action="append", metavar="NAME", help="a dataset in place of the grid's; repeat for more"
+    )
+    parser.add_argument("--seeds", help="seeds in place of the grid's, as in 1,2,3")
+    parser.add_argument("--preset", help="a preset in place of the grid's")
+    parser.add_argument(
+        "--output-dir",
+        default="output/benchmarks",
+        help="default %(default)s; grids with the same folder share their runs",
+    )
     parser.add_argument("--no-choice", action="store_true", help="keep the preset's values where the grid would choose")
     parser.add_argument("--dry-run", action="store_true", help="show the plan, and run nothing")
-    parser.add_argument("--gpus", default="", metavar="IDS", help="one run at a time on each, as in 0,1,2,3")
-    parser.add_argument("--jobs", type=number(int, 1, MOST_WORKERS), metavar="N", help="runs at once")
-    parser.add_argument("--slurm", nargs="?", const="", metavar="NAME=VALUE,...", help="with submitit's parameters")
+    parser.add_argument(
+        "--gpus", default="", metavar="IDS", help="one run at a time on each of these GPUs, as in 0,1,2,3"
+    )
+    parser.add_argument(
+        "--jobs",
+        type=number(int, 1, MOST_WORKERS),
+        metavar="N",
+        help="how many runs at once; with --gpus, they take the GPUs in turn",
+    )
+    parser.add_argument(
+        "--slurm",
+        nargs="?",
+        const="",
+        metavar="NAME=VALUE,...",
+        help="a SLURM job for each run, with submitit's parameters, as in slurm_partition=gpu "
+        "(default: one GPU, 8 cores, 24 hours, 16 jobs at once)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:

@@ -8,7 +8,9 @@ from fed.utils.limits import MOST_WHOLE_NUMBER
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     amount = number(float, 0, MOST_WHOLE_NUMBER)
-    parser.add_argument("action", nargs="?", choices=["trim"])
+    parser.add_argument(
+        "action", nargs="?", choices=["trim"], help="delete features; without it, show what the cache holds"
+    )
     parser.add_argument(
         "--max-gb", type=amount, metavar="GB", help="keep this much, of the features used most recently"
     )

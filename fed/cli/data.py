@@ -4,7 +4,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", nargs="?", choices=["download"])
+    parser.add_argument("action", nargs="?", choices=["download"], help="without it, list the datasets and their state")
     parser.add_argument("names", nargs="*", metavar="NAME", help="datasets to download, as this command lists them")
     parser.add_argument("--root", default="", help="the data folder (default $DATA, or else one in the cache)")
 

@@ -19,19 +19,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run folders or exports, then a labelled folder or CSV; without that, the first run's own test images",
     )
     for flag, meaning in {
-        "--client": "a site or a client's number, in place of the global model",
-        "--method": "which, if the run trained several",
+        "--client": "a site's name or a client's number, or '' for the global model",
+        "--method": "which method, if the run trained several",
         "--backbone": "where the run's weights are now",
     }.items():
         parser.add_argument(flag, action="append", default=[], help=meaning + _FOR_EACH)
     parser.add_argument(
-        "--own-test-images", action="store_true", help="of IMAGES, score only the first run's test images"
+        "--own-test-images",
+        action="store_true",
+        help="score only the first run's test images, with the labels and sites that they now have in IMAGES",
     )
-    parser.add_argument("--skip-unknown-labels", action="store_true", help="leave out labels that no model knows")
-    parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="a config key")
+    parser.add_argument(
+        "--skip-unknown-labels",
+        action="store_true",
+        help="leave out images whose label no model knows, in place of refusing them",
+    )
+    parser.add_argument(
+        "--set",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="DATASET.LAYOUT, CLASS_NAMES, SKIP_UNREADABLE, UNSEEN or ROOT, or a key such as DEVICE",
+    )
     parser.add_argument("--format", choices=list(EVALUATION_STYLES.values()), help="by default FILE's suffix, or text")
     parser.add_argument(
-        "--output", "-o", action="append", default=[], metavar="FILE", help="may be given several times"
+        "--output",
+        "-o",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a .txt, .csv, .json or .html file; may be given several times",
     )
     add_overwrite(parser, "replace FILE even if it is not our unedited output")
 

@@ -14,7 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=["portable", "onnx", "coop"], help="by default onnx for an .onnx file, and else portable"
     )
-    parser.add_argument("--method", default="", help="which, if the run trained several")
+    parser.add_argument(
+        "--method", default="", help="which method, if the run trained several (default: the named trainer)"
+    )
     whose = parser.add_mutually_exclusive_group()
     whose.add_argument("--client", default="", help="that site's or client's own model in place of the global one")
     whose.add_argument(

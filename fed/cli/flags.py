@@ -32,7 +32,9 @@ def add_key_flag(parser: argparse.ArgumentParser, flag: str, **options: Any) -> 
 
 def add_preset(parser: argparse.ArgumentParser) -> None:
     """Add --preset, which picks one of the trainer's YAML files. It is empty if the user gives none."""
-    parser.add_argument("--preset", default="", help="one of the trainer's YAML files, by stem (default vit_b16)")
+    parser.add_argument(
+        "--preset", default="", help="a YAML file of the trainer's by stem (default vit_b16), or a path"
+    )
 
 
 def add_overrides(parser: argparse.ArgumentParser, meaning: str = "config keys; these win over all else") -> None:
@@ -43,7 +45,7 @@ def add_overrides(parser: argparse.ArgumentParser, meaning: str = "config keys; 
 def add_output(parser: argparse.ArgumentParser, styles: Mapping[str, str]) -> None:
     """`styles` gives the format for each suffix."""
     parser.add_argument("--format", choices=list(styles.values()), help="by default the output's suffix, or text")
-    parser.add_argument("--output", "-o", metavar="FILE", help="in place of the terminal")
+    parser.add_argument("--output", "-o", metavar="FILE", help="write to this file, in place of the terminal")
     add_overwrite(parser, "replace FILE even if it is not our unedited output")
 
 
@@ -54,7 +56,7 @@ def add_overwrite(parser: argparse.ArgumentParser, meaning: str) -> None:
 
 def add_moved_backbone(parser: argparse.ArgumentParser) -> None:
     """Add --backbone to a command that loads a finished run, in case CLIP's weights have moved since training."""
-    parser.add_argument("--backbone", default="", help="where the run's weights are now")
+    parser.add_argument("--backbone", default="", help="where the run's CLIP weights are now, if they have moved")
 
 
 def chosen_values(args: argparse.Namespace, *files: str | None) -> Values:

@@ -13,8 +13,10 @@ from fed.utils.errors import refuse_first
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, help="where they go; it stays on the server")
-    parser.add_argument("sites", nargs="*", metavar="SITE", help="a name for each site")
+    parser.add_argument(
+        "folder", type=Path, help="where the keys go; it stays on the server. Given alone, it is listed"
+    )
+    parser.add_argument("sites", nargs="*", metavar="SITE", help="a name for each site; a new one joins later runs")
     parser.add_argument(
         "--host", action="append", default=[], help="the name or address by which sites reach the server"
     )

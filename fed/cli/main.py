@@ -39,18 +39,23 @@ def main(argv: Sequence[str] | None = None) -> None:
         name, *rest = arguments
         if name not in COMMANDS:
             raise unknown("command", name, COMMANDS)
-        command = _module_of(name)
-        parser = _Parser(f"fedprompt {name}", description=command.__doc__, allow_abbrev=False)
-        parser.add_argument(
-            "--import", dest="modules", action="append", metavar="FILE", help="your own file or module, to import first"
-        )
-        command.add_arguments(parser)
-        args = parser.parse_intermixed_args(rest)
+        args = parser_of(name).parse_intermixed_args(rest)
         from fed.settings.extensions import import_extension
 
         for module in args.modules or ():
             import_extension(module)
-        command.run(args)
+        _module_of(name).run(args)
+
+
+def parser_of(command: str) -> argparse.ArgumentParser:
+    """The parser of one subcommand."""
+    module = _module_of(command)
+    parser = _Parser(f"fedprompt {command}", description=module.__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "--import", dest="modules", action="append", metavar="FILE", help="your own file or module, to import first"
+    )
+    module.add_arguments(parser)
+    return parser
 
 
 def _module_of(command: str) -> ModuleType:

@@ -14,10 +14,20 @@ _STYLES = {".txt": "text", ".csv": "csv", ".json": "json"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", help="a run folder, or a file that `fedprompt export` wrote")
     parser.add_argument("images", nargs="+", metavar="IMAGES", help="files, and folders with images at any depth")
-    parser.add_argument("--client", default="", help="a site or a client's number, in place of the global model")
-    parser.add_argument("--method", default="", help="which, if the run trained several")
-    parser.add_argument("--adapter", default="", help="adapt to these images first, as one stream")
-    parser.add_argument("--classes", default="", help="other names: a comma list, or a file with one on each line")
+    parser.add_argument(
+        "--client", default="", help="a site's name or a client's number: use its own model in place of the global one"
+    )
+    parser.add_argument(
+        "--method", default="", help="which method, if the run trained several (default: the named trainer)"
+    )
+    parser.add_argument(
+        "--adapter",
+        default="",
+        help="adapt to the images, as one stream in the order given; Blend needs --client, and a run that used Blend",
+    )
+    parser.add_argument(
+        "--classes", default="", help="other class names to choose among: a comma list, or a file with one on each line"
+    )
     parser.add_argument(
         "--top-k",
         type=number(int, 1, MOST_WHOLE_NUMBER),
@@ -33,8 +43,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the share of the known classes' images that the threshold keeps (default 0.95)",
     )
     add_moved_backbone(parser)
-    parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help="a config key")
-    parser.add_argument("--skip-unreadable", action="store_true", help="list such images, and go on")
+    parser.add_argument(
+        "--set",
+        nargs=2,
+        action="append",
+        default=[],
+        metavar=("KEY", "VALUE"),
+        help="an adapter's key, or one such as DEVICE; TTA keys start as the run's",
+    )
+    parser.add_argument(
+        "--skip-unreadable", action="store_true", help="list unreadable images on standard error, and go on"
+    )
     add_output(parser, _STYLES)
 
 

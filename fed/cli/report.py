@@ -17,13 +17,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_output(parser, STYLES)
     parser.add_argument("--summary", action="store_true", help="one table of methods by datasets, with an average")
-    parser.add_argument("--columns", default="", metavar="NAMES", help="of each dataset, as in base,new,hm")
-    parser.add_argument("--add", default="", metavar="NAMES", help="any of uploaded,seconds,worst,calibration")
+    parser.add_argument(
+        "--columns",
+        default="",
+        metavar="NAMES",
+        help="only these columns of each dataset, as in base,new,hm (a summary's default: Avg, HM or the last)",
+    )
+    parser.add_argument(
+        "--add",
+        default="",
+        metavar="NAMES",
+        help="more columns: uploaded (all that the clients send, in MB, or bytes in a CSV), seconds (of training and "
+        "of testing, without encoding the plain images), worst (the lowest client's accuracy), calibration (the "
+        "expected calibration error, over 15 bins)",
+    )
     parser.add_argument("--against", default="", metavar="ROW", help="a paired t-test of each row against this one")
-    parser.add_argument("--pair-by", default="seeds", metavar="UNIT", help="seeds (the default), datasets or clients")
-    parser.add_argument("--label", default="", help="the LaTeX table's label")
-    parser.add_argument("--long", action="store_true", help="a CSV with a line for each seed, client and stream")
-    parser.add_argument("--figures", type=Path, metavar="FOLDER", help="also write the charts there, as files")
+    parser.add_argument(
+        "--pair-by",
+        default="seeds",
+        metavar="UNIT",
+        help="pair the test by seeds (the default), datasets (with --summary) or clients",
+    )
+    parser.add_argument(
+        "--label",
+        default="",
+        help="the LaTeX label (default tab:summary or tab:DATASET); several tables get LABEL:NAME",
+    )
+    parser.add_argument(
+        "--long", action="store_true", help="a CSV with a line for each method, seed, client and stream"
+    )
+    parser.add_argument(
+        "--figures",
+        type=Path,
+        metavar="FOLDER",
+        help="also write the charts there, as TABLE.CHART.pdf and so on, at a page's width",
+    )
     parser.add_argument("--figure-formats", default="", metavar="NAMES", help="any of pdf,svg,png; by default all")
 
 

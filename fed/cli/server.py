@@ -15,25 +15,45 @@ from fed.utils.limits import MOST_WHOLE_NUMBER
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keys", type=Path, metavar="FOLDER", help="from `fedprompt keys`; its sites are the clients")
     add_preset(parser)
-    parser.add_argument("--config-file", metavar="YAML")
+    parser.add_argument("--config-file", metavar="YAML", help="config keys that win over the preset")
     for flag in ("--trainer", "--backbone", "--seed", "--output-dir"):
         add_key_flag(parser, flag)
     add_update(parser, "the server's folder of an earlier run, to train again with its settings and weights")
-    parser.add_argument("--classes", default="", metavar="A,B,...", help="refuse any other (default: all the sites')")
     parser.add_argument(
-        "--listen", default="", metavar="ADDRESS", help="default: all, if the keys name another machine"
+        "--classes",
+        default="",
+        metavar="A,B,...",
+        help="the class list; a site with another class is refused (default: all the sites' classes)",
     )
-    parser.add_argument("--port", type=int, default=DEFAULT_PORT)
+    parser.add_argument(
+        "--listen",
+        default="",
+        metavar="ADDRESS",
+        help="default: all interfaces if the keys name another machine, and otherwise loopback",
+    )
+    parser.add_argument(
+        "--port", type=int, default=DEFAULT_PORT, help="the one port that sites connect to (default %(default)s)"
+    )
     parser.add_argument(
         "--deadline",
         type=number(float, 0, MOST_WHOLE_NUMBER),
         default=600,
         metavar="SECONDS",
-        help="for a round (default 600)",
+        help="how long to wait for a round (default 600); encoding and final scoring may take ten times that",
     )
-    parser.add_argument("--quorum", type=float, default=0.5, metavar="SHARE", help="of a round's sites (default 0.5)")
-    parser.add_argument("--insecure", action="store_true", help="no TLS and no keys: anyone may listen and join")
-    parser.add_argument("--sites", default="", metavar="A,B,...", help="with --insecure, their names")
+    parser.add_argument(
+        "--quorum",
+        type=float,
+        default=0.5,
+        metavar="SHARE",
+        help="the share of a round's sites that must answer (default 0.5)",
+    )
+    parser.add_argument(
+        "--insecure",
+        action="store_true",
+        help="for trials: no TLS and no keys, so anyone who reaches the port may listen and join",
+    )
+    parser.add_argument("--sites", default="", metavar="A,B,...", help="with --insecure, the sites' names")
     add_overrides(parser)
 
 

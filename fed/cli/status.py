@@ -7,7 +7,7 @@ from pathlib import Path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, help="the run folder of a server or a site on this machine")
-    parser.add_argument("--json", action="store_true", help="for a monitoring program")
+    parser.add_argument("--json", action="store_true", help="print JSON, for a monitoring program")
 
 
 def run(args: argparse.Namespace) -> None:

@@ -25,7 +25,8 @@ _TOLERANCES = {"fp32": 0.01, "fp16": 0.1, "bf16": 0.2}  # distances between unit
 class Backbone:
     """A frozen CLIP, with its text encoder as `text` and its image encoder as `image`.
 
-    It is not a torch module, so a trainer that holds it never saves, uploads or trains CLIP's weights.
+    It also has CLIP's `logit_scale`, and its `device`. It is not a torch module, so a trainer that holds it never
+    saves, uploads or trains CLIP's weights.
 
     Args:
         model: an open_clip model.

@@ -49,6 +49,10 @@ class DatasetBase(HasOptions):
         train_x: the training images.
         val: the validation images, if any.
         test: the test images.
+
+    Attributes:
+        template: set it to the hand-written prompt, with `{}` for the class name.
+        is_own_data: set it to check the images before training, and to score no copy of a training image.
     """
 
     title = ""  # in tables and folder names; the registered name unless set
@@ -60,7 +64,7 @@ class DatasetBase(HasOptions):
     config_section = "DATASET"
     site_of_domain: Sequence[str] = ()  # the site's name for each value of `Datum.domain`
     replaces_dassl = False  # True to use this loader even where Dassl has a dataset of the same name
-    is_own_data = False  # True to check it before training, and to score no copy of a training image
+    is_own_data = False
     has_guessed_sites = False  # True if the loader took a level of folders for sites without being told
     as_read: dict[str, list[Datum]] | None = None  # the engine sets it, before it draws the shots
     is_test_only = False  # True if train_x only repeats the test images; NUM_SHOTS and SUBSAMPLE_CLASSES then skip it

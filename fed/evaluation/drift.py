@@ -44,14 +44,17 @@ class Drift:
 
     @property
     def looks_different(self) -> bool:
+        """Whether the images look unlike those of training. The look of any site that trained is no drift."""
         return self.appearance > 1
 
     @property
     def mix_has_moved(self) -> bool:
+        """Whether the shares of the classes have moved."""
         return self.mix > 1
 
     @property
     def found(self) -> bool:
+        """Whether there is drift of either kind."""
         return self.looks_different or self.mix_has_moved
 
     def __str__(self) -> str:

@@ -29,7 +29,12 @@ class Server(HasOptions):
     """The server's side of a round. As it stands it is FedAvg, and a subclass overrides what differs.
 
     A round calls `send` for each client that takes part, then `receive`, `aggregate` and `update`. A trainer returns
-    its own from `Trainer.server`. One in `SERVER_REGISTRY` is a rule that FED.SERVER can choose for any trainer.
+    its own from `Trainer.server`. One in `SERVER_REGISTRY` is a rule that FED.SERVER can choose for any trainer
+    that takes gradient steps.
+
+    A rule and a trainer's own server work together: the rule's `update` comes first, and its result is the other's
+    aggregate. Only one of the two may define `send`, `aggregate` or `deploy`. Noise takes the place of `aggregate`, so
+    a server that defines that or `receive` is then refused.
 
     Attributes:
         shared: the current shared parameters, by name. After the last round they make the global model.

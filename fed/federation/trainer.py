@@ -54,24 +54,47 @@ class Trainer(HasOptions, nn.Module):
         clip: the frozen backbone.
         options: the values of this trainer's config keys, such as `options.N_CTX`.
         classnames: every class that some client trains on. Other classes may come at test time.
+
+    Attributes:
+        defaults: set it to the method's config keys by name, each a plain value or an `Option`.
+        mode: set it to "federated" (the default), "local" or "centralised". FED.MODE overrides it.
+        personal: set it to the names of the parameters or submodules that are never uploaded.
+        preset: set it to config values for this method, which the user's override. `presets_from` names another
+            trainer whose YAML presets it takes.
+        needs: set it to the parts of a `Batch` that the method reads, so that they are cached before training.
+        prompts_per_image: set it if each image has its own prompt. A step then takes a few images at a time.
+        exchanges: set it to the number of rounds of a method that defines `summarise`; 1 by default.
+        first_round_needs_all: set it to have every client in the first round, whatever FED.FRACTION is.
+        trains_as: for a method that adds only test-time steps, set it to the trainer whose training it uses.
+        coop_equivalent: set it to the trainer in CoOp's repository that gives the same logits from these tensors, to
+            allow `export --format coop`.
+        holds_from_other_clients: set it to words for what a client's model holds of other clients', so that `export`
+            can warn of it.
+        uses_learned_class_features: True if `logits`, `loss`, `observe` and `features_of_classes` get learned text
+            features only from `learned_class_features`, so that clients can share one call of the text tower. A
+            subclass that overrides one of those four must set it again.
+        stacks_clients: True if clients may also step as one, under `torch.vmap`. The prompt and the loss must then
+            read only their arguments, `options`, `round`, parameters and buffers, and change none of those. They must
+            not draw random numbers, branch on a tensor's value, use deep prompts, or read more of a batch than its
+            `features`. A subclass that overrides `build`, the prompt, the logits or the loss must set it again. It has
+            no effect beside `observe`, `before_step` or augmentation.
+        round: the current round, from 1, or the epoch of centralised training. In fine-tuning and scoring it is the
+            last. The engine sets it.
+        rounds: their number. The engine sets it.
+        notes: append lines to it, to be printed under the table of results.
     """
 
-    mode: ClassVar[str] = "federated"  # or "local" or "centralised"; FED.MODE overrides it
-    personal: ClassVar[tuple[str, ...]] = ()  # names of the parameters or submodules that are never uploaded
-    preset: ClassVar[dict[str, Any]] = {}  # config values that this method sets, unless the user sets them
-    needs: tuple[str, ...] = ("features",)  # the parts of a `Batch` that it reads
-    prompts_per_image = False  # if True, a step takes its images a few at a time, to bound the text tower's memory
-    exchanges: ClassVar[int] = 1  # the number of rounds, for a method that defines `summarise`
-    first_round_needs_all = False  # if True, every client trains in the first round, whatever FED.FRACTION is
-    trains_as: ClassVar[str] = ""  # for a method that adds only test-time steps: the trainer whose training it uses
-    coop_equivalent: ClassVar[str] = ""  # the trainer in CoOp's repository that gives the same logits from its tensors
-    holds_from_other_clients = ""  # what a client's model holds of other clients', in words, for an export's warning
-    # A class sets this if its `logits`, `loss`, `observe` and `features_of_classes` get learned text features only from
-    # `learned_class_features`, so that clients can share one call. A subclass that overrides them must set it again.
+    mode: ClassVar[str] = "federated"
+    personal: ClassVar[tuple[str, ...]] = ()
+    preset: ClassVar[dict[str, Any]] = {}
+    needs: tuple[str, ...] = ("features",)
+    prompts_per_image = False
+    exchanges: ClassVar[int] = 1
+    first_round_needs_all = False
+    trains_as: ClassVar[str] = ""
+    coop_equivalent: ClassVar[str] = ""
+    holds_from_other_clients = ""
     uses_learned_class_features = True
-    # A class also sets this if those hooks and its prompt depend only on their arguments, its options, its parameters
-    # and its buffers, change none of them, and draw no random numbers. Clients then step as one, under `torch.vmap`.
-    # A subclass that overrides one of them, or `build`, must set it again.
     stacks_clients = True
 
     config_section = "TRAINER"
@@ -87,8 +110,8 @@ class Trainer(HasOptions, nn.Module):
         ),
     }
     # The engine sets these.
-    rounds = 1  # of training, or its epochs if it is centralised
-    round = 1  # the current one, from 1. In fine-tuning and scoring it is the last
+    rounds = 1
+    round = 1
     precomputed_class_features: Tensor | None = None  # while it knows `learned_class_features`
     logged_values: dict[str, list[Tensor]] | None = None  # during a round
 
@@ -97,7 +120,7 @@ class Trainer(HasOptions, nn.Module):
         self.clip = clip
         self.options = options
         self.classnames = classnames
-        self.notes: list[str] = []  # lines to print under the table of results
+        self.notes: list[str] = []
         self.build()
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -183,11 +206,18 @@ class Trainer(HasOptions, nn.Module):
     # Learning from sums, in place of gradient steps.
 
     def summarise(self, classes: Classes, batch: Batch, labels: Tensor) -> Tensors:
-        """Sums over all of a client's training images, by name, which it uploads in place of its parameters."""
+        """Sums over all of a client's training images, by name, which it uploads in place of its parameters.
+
+        The shapes must be the same on every client. Across machines, `batch` lacks the classes of which a site has too
+        few images. Read it in slices, as in `batch[:1024].features`, so that memory does not grow with the client.
+        """
         raise NotImplementedError
 
     def solve(self, sums: Tensors) -> None:
-        """Set the shared parameters in place, from all clients' sums added up in fp64. Gradients are off."""
+        """Set the shared parameters in place, from all clients' sums added up in fp64. Gradients are off.
+
+        Buffers stay with the clients, so whatever it learns must be an `nn.Parameter`.
+        """
         raise NotImplementedError
 
     def fine_tune(self, classes: Classes, batch: Batch, labels: Tensor) -> None:
@@ -197,12 +227,16 @@ class Trainer(HasOptions, nn.Module):
     def left_out(self, classes: Classes, batch: Batch, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, [N, C], and the familiarity, [N], of training images, each by the model fitted without it.
 
-        The familiarity is NaN for an image that cannot be left out.
+        They stand in for validation images when the temperature and the threshold are fitted. The familiarity is NaN
+        for an image that cannot be left out.
         """
         raise NotImplementedError
 
     def images_in_means(self) -> Tensor | None:
-        """For each of `classnames`, the number of images behind its mean feature, if the model holds such means."""
+        """For each of `classnames`, the number of images behind its mean feature, if the model holds such means.
+
+        `export` refuses a model with a mean of too few images.
+        """
         return None
 
     # Rounds.
@@ -211,17 +245,23 @@ class Trainer(HasOptions, nn.Module):
         """Act after a client has loaded what the server sent. `batch` is all its training images. Gradients are off."""
 
     def end_round(self, classes: Classes, batch: Batch, labels: Tensor) -> None:
-        """Like `start_round`, after the client's last step and before its upload."""
+        """Like `start_round`, after the client's last step and before its upload.
+
+        To upload something extra, such as a control variate, make it a parameter and fill it here.
+        """
 
     def log(self, name: str, value: Tensor | float) -> None:
-        """Record a number, or one for each image. A round's mean goes into results.json and TensorBoard."""
+        """Record a number, or one for each image. A round's mean goes into results.json and TensorBoard.
+
+        A site only prints it.
+        """
         if not (isinstance(name, str) and isinstance(value, Tensor | Real)):
             raise UserError(f"{title(self, 'log')} was given {described(value)}; give it a name and a number or tensor")
         if self.logged_values is not None:
             self.logged_values.setdefault(name, []).append(torch.as_tensor(value).detach().flatten().float())
 
     def server(self) -> Server:
-        """A new server for federated training."""
+        """A new server for federated training, which reads this trainer's options."""
         return Server()
 
     # Sharing calls of the text tower.

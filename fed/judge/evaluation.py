@@ -12,7 +12,7 @@ class Evaluation(Findings):
     """The scores of one or more models on the same images. It shows as its tables, in a notebook too.
 
     Attributes:
-        models: for each, its `score`, and its scores at the `sites`.
+        models: for each, its `source`, `about` (which model of that), its `score`, and its scores at the `sites`.
         comparisons: each later model against the first.
         notes: which images were left out, and what could not be checked.
     """

@@ -33,13 +33,17 @@ class Bin(NamedTuple):
 
 @dataclass(frozen=True)
 class Score:
-    """How one model did on some images.
+    """How one model did on some images. Shares are in per cent.
 
     Attributes:
-        interval: Wilson's, of the accuracy.
+        images: their number, of which `correct` were right.
+        accuracy: over all of them, so that a large site weighs more.
+        interval: Wilson's 95% interval of the accuracy.
+        calibration_error: the expected gap between probability and accuracy, over 15 equal bins.
         precision: the mean over the classes that have images. One that was never predicted counts as 0.
         recall: the mean over the same classes, which is the balanced accuracy.
-        classes: by name, those that have an image or were predicted.
+        classes: by name, those that have an image or were predicted. Each has `images`, `predicted`, `precision`
+            and `recall`.
         confusion: the number of images for each label and prediction.
         reliability: the bins of probability that hold a prediction.
     """
@@ -87,6 +91,7 @@ class Comparison:
     Attributes:
         model: the later model's number, counting from 1.
         on: "all images", or "shared classes" for the images of the classes that both models know.
+        images: their number.
         gained: the images that only the later model gets right.
         lost: those that only the first gets right.
         difference: in points of accuracy; positive if the later model is better.

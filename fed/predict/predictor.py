@@ -43,13 +43,21 @@ UNKNOWN = "unknown"
 
 @dataclass(frozen=True)
 class Prediction:
-    """The likeliest classes of one image."""
+    """The likeliest classes of one image.
 
-    image: Name  # its file, or for an image in memory its position among the items given
-    top: tuple[tuple[str, float], ...]  # class names and their probabilities, the likeliest first
-    label: str  # the likeliest class, or "unknown" if the predictor was asked to say so
-    familiarity: float | None = None  # how much it looks like one of the classes; None if there is no threshold
-    is_unknown: bool | None = None  # whether that is below the threshold
+    Attributes:
+        image: its file, or for an image in memory its position among the items given.
+        top: class names and their probabilities, the likeliest first.
+        label: the likeliest class, or "unknown" if the predictor was asked to say so.
+        familiarity: how much it looks like one of the classes. None if the model has no threshold.
+        is_unknown: whether that is below the threshold.
+    """
+
+    image: Name
+    top: tuple[tuple[str, float], ...]
+    label: str
+    familiarity: float | None = None
+    is_unknown: bool | None = None
 
 
 class Predictions(list[Prediction]):
@@ -143,7 +151,7 @@ class Predictor:
 
         Args:
             images: one or several of: a file, a folder that is searched at any depth, a PIL image, a uint8 RGB array
-                [H, W, 3] or a batch of those, and the bytes of an image file.
+                [H, W, 3] or [H, W, 4] or a batch of those, a grey array [H, W], and the bytes of an image file.
             top_k: how many classes to give for each image.
             skip_unreadable: leave out a damaged image, in place of raising an error.
         """

@@ -151,7 +151,7 @@ def _for_backbone(preset: Path | None, backbone: str) -> Values:
 def _typed(key: str, value: Any, options: Mapping[str, Any]) -> Any:
     """The value in its key's type. Text is parsed for any key that is not text itself."""
     if key not in options:
-        raise unknown("config key", str(key), options, "docs/configuration.md lists them all")
+        raise unknown("config key", str(key), options, "docs/reference/keys.md and methods.md list them")
     check_size(key, value)
     kind, given = type(options[key].default), value
     if kind is str:

@@ -1,4 +1,4 @@
-"""The engine's config keys. The tables in docs/configuration.md are made from these, and their links start there."""
+"""The engine's config keys. docs/reference/keys.md is made from these. Links in their help start at docs/."""
 
 from collections.abc import Callable
 from functools import partial
@@ -254,7 +254,7 @@ ENGINE_OPTIONS = {
     "FED.DP_CLIP": Option(
         0.0,
         at_least=0,
-        help="the norm to which each client's update is [clipped](several-machines.md#noise); 0 is none",
+        help="the norm to which each client's update is [clipped](privacy.md#noise); 0 is none",
     ),
     "FED.DP_NOISE": Option(
         0.0, at_least=0, help="the deviation of the noise for differential privacy, as a multiple of `FED.DP_CLIP`"

@@ -28,7 +28,7 @@ class Option:
     Args:
         default: its value unless one is set. This one value may lie outside the bounds, as a marker such as -1.
         choices: the only values allowed.
-        at_least, above, at_most: bounds on a number. A side with none has the limit that docs/limits.md gives.
+        at_least, above, at_most: bounds on a number. A side with none has the limit that the limits page gives.
         help: what it means, in one Markdown table cell.
         yields_to: another key, by its full name or as a sibling. If the user sets that one, a preset's value for this
             one is dropped, since it would overrule the user's.

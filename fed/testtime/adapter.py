@@ -21,12 +21,16 @@ class Adapter(HasOptions):
 
     Args:
         options: the values of this adapter's config keys.
+
+    Attributes:
+        steps_in_cohorts: set it to let several clients take turns at each `Tuner.step`, and share its call of the
+            text tower.
+        switched_off: set it to the values of its options under which it predicts as the local model does, if there
+            are any. A contract test checks them.
     """
 
     config_section = "TTA"
-    # If True, several clients' `predict` take turns at each `Tuner.step`, and share its call of the text tower.
     steps_in_cohorts = False
-    # Values of its options under which it predicts as the local model does, if any. A contract test checks them.
     switched_off: ClassVar[dict[str, Any] | None] = None
 
     def __init__(self, options: CfgNode) -> None:
@@ -57,7 +61,11 @@ class Adapter(HasOptions):
         return {}
 
     def share(self, model: Deployed, stream: Stream) -> Tensors:
-        """Optionally, tensors from this stream to upload before any client predicts."""
+        """Optionally, tensors from this stream to upload before any client predicts.
+
+        The clients' first streams share only with each other, then their second streams, and so on. Sharing works only
+        in a simulation, on the clients' own streams, and without noise.
+        """
         raise NotImplementedError
 
     def combine(self, client: str, shares: Mapping[str, Tensors]) -> Tensors:
@@ -71,6 +79,8 @@ class Adapter(HasOptions):
 
     def predict(self, model: Deployed, stream: Stream) -> tuple[Tensor, Readings]:
         """Return class probabilities, [N, C], and any readings to record. Gradients are off unless it enables them.
+
+        The `Readings` are a dict of numbers or texts for results.json. One that is not finite is stored as missing.
 
         Args:
             model: the client's models, which must be left unchanged.

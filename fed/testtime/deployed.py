@@ -42,7 +42,8 @@ class Deployed:
     """A client's three models after training, of which `which` picks one in each method below.
 
     "global" is the same on every client. "local" is this client's own, after its fine-tuning if there was any.
-    "clip" is zero-shot CLIP with the dataset's template.
+    "clip" is zero-shot CLIP with the dataset's template. `global_prompt`, `local_prompt` and `clip_prompt` are short
+    for their prompts.
 
     Attributes:
         clip: the frozen backbone.
@@ -89,7 +90,10 @@ class Deployed:
         return prompt
 
     def offset(self, images: Stream | Batch, which: str = "local") -> Tensor:
-        """What the trainer's own logits add to those of its prompt, [N, C]. For most trainers it is zero."""
+        """What the trainer's own logits add to those of its prompt, [N, C]. For most trainers it is zero.
+
+        An adapter that leaves out an offset which is not zero is refused.
+        """
         batch = _batch_of(images)
         if isinstance(self._model(which), PromptModel):
             return torch.zeros(len(batch), len(self.classes.names), device=self.clip.device)

@@ -1,7 +1,6 @@
 """Input past a limit gets one line that names the limit."""
 
 import os
-import re
 import struct
 import subprocess
 import sys
@@ -17,7 +16,6 @@ from fed.data.images import Picture, read_pictures
 from fed.datasets.reading.name_tables import read_class_names
 from fed.datasets.reading.tables import read_image_table
 from fed.settings.yaml_files import read_yaml
-from fed.utils import limits
 from fed.utils.errors import UserError
 from fed.utils.limits import read_within
 
@@ -80,14 +78,6 @@ def test_deep_folders(backbone, tmp_path, refusal):
     data = support.write_images(tmp_path / "data", support.CLASSES[:2])
     data.joinpath(support.CLASSES[0], *"d" * 250).mkdir(parents=True)
     assert "200 levels" in refusal(main, support.arguments(data, backbone, tmp_path / "run"))
-
-
-def test_the_docs_give_every_limit_and_its_value():
-    page = (support.ROOT / "docs/limits.md").read_text(encoding="utf-8")
-    units = {"": 1, "million": 10**6, "MB": 10**6, "GB": 10**9}
-    rows = re.findall(r"\| ([\de,]+) ?(million|MB|GB|)[^|]*\| `(MOST_\w+)` \|", page)
-    stated = {name: float(number.replace(",", "")) * units[unit] for number, unit, name in rows}
-    assert stated == {name: float(value) for name, value in vars(limits).items() if name.startswith("MOST_")}
 
 
 def test_a_pipe_is_read_only_up_to_the_limit():

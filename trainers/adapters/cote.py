@@ -1,6 +1,6 @@
 """COTE's adaptation (Zhu et al., "Controllable Federated Prompt Learning at Test Time").
 
-Equation numbers are the paper's. docs/cote.md gives the reason for each default that the paper leaves open.
+Equation numbers are the paper's. The options' help gives the reason for each default that the paper leaves open.
 """
 
 from functools import partial

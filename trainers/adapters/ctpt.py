@@ -11,7 +11,10 @@ __all__ = ["CTPT"]
 
 @ADAPTER_REGISTRY.register()
 class CTPT(TPT):
-    """TPT, whose step also spreads the class features apart, so that its probabilities are better calibrated."""
+    """TPT, whose step also spreads the class features apart, so that its probabilities are better calibrated.
+
+    It takes one step on the sum of its two terms, as its authors' scripts do. Their optional `--two_step` is left out.
+    """
 
     defaults = {
         "LAMBDA": Option(

@@ -16,7 +16,19 @@ __all__ = ["DMN"]
 
 @ADAPTER_REGISTRY.register()
 class DMN(Adapter):
-    """Online, with no gradient: adds the prediction of a classifier that is read from each class's surest images."""
+    """Online, with no gradient: adds the prediction of a classifier that is read from each class's surest images.
+
+    The memory includes the image itself, so few predictions change until each class has many images. It differs from
+    its authors' code in these ways:
+
+    - `ALPHA` is fixed, where they search 13 values on the test labels and report the best.
+    - It starts from your model or template, and not from CuPL's generated descriptions.
+    - Its views have no AugMix. Their 32 views are `TTA.VIEWS 32`.
+    - Its probabilities are divided by 1 + `ALPHA`.
+
+    TTA-VLM's `dmn_weak` is nearest to `USE_VIEWS False`, but its memory takes every new image, and ours only a surer
+    one.
+    """
 
     switched_off = {"ALPHA": 0.0}
     defaults = {

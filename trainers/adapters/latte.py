@@ -26,7 +26,20 @@ _FOREVER = torch.iinfo(torch.int64).max
 
 @ADAPTER_REGISTRY.register()
 class Latte(Adapter):
-    """Online, with no gradient: a client scores by its own surest images, and by similar clients' prototypes."""
+    """Online, with no gradient: a client scores by its own surest images, and by similar clients' prototypes.
+
+    Each client keeps every class's images of lowest entropy, and uploads their weighted mean as a prototype. For each
+    class, the server returns the nearest prototypes of other clients. The surest items of both kinds then add to the
+    logits. The reading `external_share` is the share of those items that came from other clients.
+
+    The defaults are its authors' for VLCS, and the `latte_*` grids have their values for the other datasets. To start
+    as they do, set `START clip` and `ENSEMBLE True`. Compared with their code:
+
+    - All of a stream's exchanges travel as one, with the same predictions as if the clients took turns.
+    - A client with no image of a class yet gets the other clients' prototypes in the seed's order. Their code leaves
+      that to an unstable sort, which may return the client itself.
+    - Every client is in every exchange, and prototypes are always weighted by entropy, as in their defaults.
+    """
 
     switched_off = {"ALPHA": 0.0}
     defaults = {

@@ -19,7 +19,11 @@ _LEAST_SPREAD = 1e-6  # the views of a blank image are all the same, which would
 
 @ADAPTER_REGISTRY.register()
 class MTA(Adapter):
-    """Classifies the mode of an image's views, found by a mean shift that discounts outliers, with no gradient."""
+    """Classifies the mode of an image's views, found by a mean shift that discounts outliers, with no gradient.
+
+    Unlike its authors' code, each inner loop takes all 5 steps, with no test of convergence. A bandwidth has at least
+    one neighbour and is never zero, so few or equal views give no NaN.
+    """
 
     switched_off = {}  # with no other view than the image itself
     defaults = {

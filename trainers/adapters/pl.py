@@ -14,7 +14,11 @@ __all__ = ["PL"]
 
 @ADAPTER_REGISTRY.register()
 class PL(Adapter):
-    """Batch by batch, trains the local prompt on its own predictions."""
+    """Batch by batch, trains the local prompt on its own predictions.
+
+    It predicts a batch before it steps on it, so a stream of one batch is unchanged. It uses the optimiser of training.
+    The COTE paper gives no settings for it.
+    """
 
     needs = ("prompt",)
     steps_in_cohorts = True

@@ -22,7 +22,10 @@ _TINY = 1e-12
 
 @ADAPTER_REGISTRY.register()
 class StatA(Adapter):
-    """Fits a Gaussian for each class to a whole batch, anchored to the class's text, with no gradient."""
+    """Fits a Gaussian for each class to a whole batch, anchored to the class's text, with no gradient.
+
+    A batch of fewer than 4 images is unchanged.
+    """
 
     switched_off = {"BATCH_SIZE": 1}
     defaults = {

@@ -20,7 +20,11 @@ _LEAST_SUSPECTED = 0.03  # an unsure image votes against every class whose proba
 
 @ADAPTER_REGISTRY.register()
 class TDA(Adapter):
-    """Online, with no gradient: similar earlier images vote for their class if sure, and against it if unsure."""
+    """Online, with no gradient: similar earlier images vote for their class if sure, and against it if unsure.
+
+    It keeps each predicted class's 3 surest images and 2 of its unsure ones. It uses no views, where its authors' code
+    does on ImageNet's variants. Their setting for ImageNet is `START clip` with `ENSEMBLE True`.
+    """
 
     switched_off = {"ALPHA": 0.0, "NEGATIVE_ALPHA": 0.0}
     defaults = {

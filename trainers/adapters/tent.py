@@ -13,7 +13,11 @@ __all__ = ["TENT"]
 
 @ADAPTER_REGISTRY.register()
 class TENT(Adapter):
-    """Batch by batch, lowers the entropy of the local prompt's predictions."""
+    """Batch by batch, lowers the entropy of the local prompt's predictions.
+
+    A ViT has no BatchNorm, so Adam tunes the context instead. It predicts a batch before it steps on it, so a stream of
+    one batch is unchanged.
+    """
 
     needs = ("prompt",)
     steps_in_cohorts = True

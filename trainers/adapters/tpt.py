@@ -13,7 +13,10 @@ __all__ = ["TPT"]
 
 @ADAPTER_REGISTRY.register()
 class TPT(Adapter):
-    """For each image by itself, lowers the entropy of its most confident views' mean prediction."""
+    """For each image by itself, lowers the entropy of its most confident views' mean prediction.
+
+    Its views are COTE's, without the AugMix that its authors' code adds on some datasets.
+    """
 
     switched_off = {"LR": 0.0}
     defaults = {

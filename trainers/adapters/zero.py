@@ -14,7 +14,10 @@ _TIE_BREAK = 0.5  # the winner of a tie gains this much of a vote
 
 @ADAPTER_REGISTRY.register()
 class ZERO(Adapter):
-    """An image's most confident views vote, with no gradient. Its probabilities are their shares of the votes."""
+    """An image's most confident views vote, with no gradient. Its probabilities are their shares of the votes.
+
+    Half a vote breaks a tie.
+    """
 
     switched_off = {}  # with no other view than the image itself
     defaults = {
