@@ -19,11 +19,11 @@ from support import ROOT, write_images
 COOP, DASSL, MAPLE = (os.environ.get(f"{name}_CHECKOUT") for name in ("COOP", "DASSL", "MAPLE"))
 needs_coop = pytest.mark.skipif(
     not (COOP and DASSL),
-    reason="set COOP_CHECKOUT and DASSL_CHECKOUT to clones of KaiyangZhou/CoOp and Dassl.pytorch; see docs/coop.md",
+    reason="set COOP_CHECKOUT and DASSL_CHECKOUT to clones of KaiyangZhou/CoOp and Dassl.pytorch; see CONTRIBUTING.md",
 )
 needs_maple = pytest.mark.skipif(
     not (MAPLE and DASSL),
-    reason="set MAPLE_CHECKOUT to a clone of muzairkhattak/multimodal-prompt-learning; see docs/coop.md",
+    reason="set MAPLE_CHECKOUT to a clone of muzairkhattak/multimodal-prompt-learning; see CONTRIBUTING.md",
 )
 
 # A user's own additions: a dataset, and weights under a name of theirs.
