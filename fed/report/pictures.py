@@ -142,7 +142,8 @@ def _rounds(table: Table) -> Iterator[Picture]:
     histories: dict[str, list[dict[str, Any]]] = {}  # rows that start from one training show it once
     for line in table.lines:
         history = _mean_history(line.series.runs)
-        if history and history not in histories.values():
+        has_curve = any(record.keys() - {"round"} for record in history)  # an exchange of sums has no loss
+        if has_curve and history not in histories.values():
             method = line.series.runs[0].method
             histories[line.series.label if method in histories else method] = history
     titles = {"loss": "Training loss", "val_accuracy": "Validation accuracy (%)"}

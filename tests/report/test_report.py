@@ -9,7 +9,12 @@ import pytest
 from matplotlib.figure import Figure
 from reporting import NASTY, edit, line_of
 
+import fed
 from fed.clip.weights import openai_model
+from fed.report.collect import collect
+from fed.report.pictures import pictures
+from fed.report.sheets import sheets_of
+from fed.report.tables import tables_of
 from fed.settings.yaml_files import load_yaml, shipped
 
 UNTUNED = {"method": "PromptFL", "trainer": "TRAINER.PROMPTFL", "personalised": False, "adapter": "TTA.COTE"}
@@ -173,3 +178,11 @@ def test_only_sure_names_count_as_openais_weights(backbone):
     assert set(map(openai_model, ["ViT-B/16", "ViT-B-16:openai", "ViT-B-16-quickgelu/openai"])) == {"ViT-B-16"}
     others = ["ViT-B-16:laion2b_s34b_b88k", str(backbone), str(backbone / "open_clip_model.safetensors")]
     assert set(map(openai_model, others)) == {""}
+
+
+def test_a_method_with_no_loss_is_not_among_the_training_curves(images, backbone, tmp_path):
+    keys = {"TRAINER.ROWS": "PromptFL,Tally", "FED.ROUNDS": 1, "FED.NUM_CLIENTS": 2}
+    run = fed.train("PromptFL", images, backbone=backbone, output_dir=tmp_path, settings=keys)
+    (sheet,) = sheets_of(tables_of(collect([run.folder])))
+    _, figure = dict(pictures(sheet))["rounds"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["PromptFL"]
