@@ -60,7 +60,8 @@ def accuracy_chart() -> Figure:
 
 
 def speed_chart() -> Figure:
-    stages = [measured_speed()[stage] for stage in STAGES]
+    measured = measured_speed()
+    stages = [measured[stage] for stage in STAGES]
     heights = [[stage[way] for stage in stages] for way in ("seconds_plain", "seconds_ours")]
     figure = grouped_bars(list(STAGES.values()), ["The papers' way", "fedprompt"], heights)
     axes = figure.axes[0]

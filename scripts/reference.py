@@ -19,6 +19,7 @@ from fed.datasets.reading.domain_layouts import Folders
 from fed.datasets.reading.domain_record import DomainRecord
 from fed.datasets.reading.record import Record
 from fed.settings.config import presets
+from fed.settings.dataset_names import shipped_stems
 from fed.settings.keys import ENGINE_OPTIONS, engine_keys
 from fed.settings.options import HasOptions
 from fed.settings.registry import REGISTRIES
@@ -44,14 +45,14 @@ def built_in_classes() -> list[type[HasOptions]]:
 
 def options_to_list() -> dict[str, Option]:
     """The options that need a row, by key. An inherited key needs one only if the subclass changes it."""
-    options = dict(ENGINE_OPTIONS)
-    for kind in built_in_classes():
+    options, ours = dict(ENGINE_OPTIONS), built_in_classes()
+    for kind in ours:
         options |= {f"{kind.config_section}.<NAME>.{name}": option for name, option in kind.common_options.items()}
         node, declared = kind.config_node(), kind.declared_options()
         for key, option in declared.items():  # those that only an unregistered base class declares
             name = key.rpartition(".")[2]
             owners = [base for base in kind.__mro__ if name in vars(base).get("defaults", {})]
-            if owners and set(owners).isdisjoint(built_in_classes()):
+            if owners and set(owners).isdisjoint(ours):
                 options[f"{kind.config_section}.<NAME>.{name}"] = option
         for name in vars(kind).get("defaults", {}):
             key = f"{node}.{name}"
@@ -145,9 +146,9 @@ def datasets_page() -> Page:
     yield "# All datasets"
     yield "`--dataset` takes either name. Paths start at the [data folder](datasets.md#published-datasets)."
     kinds: list[Any] = [kind for kind in built_in_classes() if DATASET_REGISTRY.accepts(kind)]
+    stems = shipped_stems()
     for kind in sorted(kinds, key=_place_in_source):
-        stem = next((stem for stem, path in shipped("datasets").items() if _names(path) == kind.__name__), "")
-        yield from (f"## {stem or kind.__name__}", _described(kind))
+        yield from (f"## {stems.get(kind.__name__, kind.__name__)}", _described(kind))
         yield "\n".join(f"- {name}: {fact}" for name, fact in _facts(kind).items() if fact)
 
 
@@ -201,10 +202,6 @@ def _facts(kind: Any) -> dict[str, str]:
     if issubclass(kind, Record):
         facts["Download"] = "automatic" if kind.downloadable else "by hand; `fedprompt data download` says from where"
     return facts
-
-
-def _names(dataset_file: Path) -> str:
-    return load_yaml(dataset_file)["DATASET"]["NAME"]
 
 
 def _usage(action: argparse.Action) -> str:

@@ -10,11 +10,10 @@ from tempfile import TemporaryDirectory
 
 import psutil
 
-from machines import Machines, results_of
+from machines import PROMPT_OF_25_KB, Machines, results_of
 from support import write_backbone
 
 ROUNDS = 8  # of which the first is not counted
-PROMPT_OF_25_KB = "TRAINER.PROMPTFL.CSC", True, "TRAINER.PROMPTFL.N_CTX", 64
 
 
 def usage(server):

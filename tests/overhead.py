@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from tabulate import tabulate
 
 from fed import TRAINER_REGISTRY, Trainer
+from fed.federation.checks import overrides
 from fed.federation.coordinator import Coordinator
 from fed.federation.messages import Message
 from fed.federation.trainer_pool import TrainerPool
@@ -25,7 +26,7 @@ from fed.remote.wire import pack
 from fed.settings.config import resolve
 from fed.settings.values import node
 from fed.speed.workloads import Setting
-from machines import Machines, free_port, results_of, until
+from machines import PROMPT_OF_25_KB, Machines, free_port, results_of, until
 from support import CLASSES, write_backbone
 
 ROUNDS = 8  # of which the first is not counted
@@ -59,7 +60,7 @@ def answer(message, context):
 
 def our_rounds(machines):
     """With a CLIP so small that its compute is a few milliseconds, which are left in."""
-    keys = "TRAINER.PROMPTFL.CSC", True, "TRAINER.PROMPTFL.N_CTX", 64, "FED.ROUNDS", ROUNDS
+    keys = *PROMPT_OF_25_KB, "FED.ROUNDS", ROUNDS
     try:
         for command in (machines.server("--trainer", "PromptFL", *keys), *map(machines.site, ("north", "south"))):
             command.ends()
@@ -100,15 +101,12 @@ def idle_rounds(machines, size):
         return json.loads(until(lambda: file.exists() and file.read_text(), "the idle app"))
 
 
-def takes_sums(kind):
-    return kind.summarise is not Trainer.summarise
-
-
 def bytes_of_a_round():
     """For one site, at ViT-B/16's size and with each trainer's preset."""
     clip = Setting().load()
     for name in TRAINER_REGISTRY.registered_names():
-        if (kind := TRAINER_REGISTRY.get(name)).mode == "federated" and not (kind.trains_as or takes_sums(kind)):
+        kind = TRAINER_REGISTRY.get(name)
+        if kind.mode == "federated" and not (kind.trains_as or overrides(kind, Trainer, "summarise")):
             cfg = resolve({"TRAINER.NAME": name, "DATASET.NAME": "ImageFolder"})
             model = TrainerPool(kind(clip, node(cfg, kind.config_node()), CLASSES), "federated")
             server, upload = Coordinator(model), Message(model.initial_shared, {"examples": 1})

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from fed.cli.flags import add_overwrite
+from fed.cli.flags import add_overwrite, add_set
 from fed.utils.errors import UserError
 from fed.utils.output import EVALUATION_STYLES, Output
 
@@ -34,14 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="leave out images whose label no model knows, in place of refusing them",
     )
-    parser.add_argument(
-        "--set",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("KEY", "VALUE"),
-        help="DATASET.LAYOUT, CLASS_NAMES, SKIP_UNREADABLE, UNSEEN or ROOT, or a key such as DEVICE",
-    )
+    add_set(parser, "DATASET.LAYOUT, CLASS_NAMES, SKIP_UNREADABLE, UNSEEN or ROOT, or a key such as DEVICE")
     parser.add_argument("--format", choices=list(EVALUATION_STYLES.values()), help="by default FILE's suffix, or text")
     parser.add_argument(
         "--output",

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from fed.cli.flags import add_moved_backbone, add_overwrite
+from fed.cli.flags import add_method, add_moved_backbone, add_overwrite
 from fed.cli.numbers import number
 from fed.utils.limits import FEWEST_IN_A_MEAN, MOST_WHOLE_NUMBER
 
@@ -14,9 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=["portable", "onnx", "coop"], help="by default onnx for an .onnx file, and else portable"
     )
-    parser.add_argument(
-        "--method", default="", help="which method, if the run trained several (default: the named trainer)"
-    )
+    add_method(parser)
     whose = parser.add_mutually_exclusive_group()
     whose.add_argument("--client", default="", help="that site's or client's own model in place of the global one")
     whose.add_argument(

@@ -42,6 +42,18 @@ def add_overrides(parser: argparse.ArgumentParser, meaning: str = "config keys; 
     parser.add_argument("overrides", nargs="*", metavar="KEY VALUE", help=meaning)
 
 
+def add_set(parser: argparse.ArgumentParser, meaning: str) -> None:
+    """Add --set KEY VALUE, for a command whose positional arguments are paths."""
+    parser.add_argument("--set", nargs=2, action="append", default=[], metavar=("KEY", "VALUE"), help=meaning)
+
+
+def add_method(parser: argparse.ArgumentParser) -> None:
+    """Add --method to a command that takes one model from a finished run."""
+    parser.add_argument(
+        "--method", default="", help="which method, if the run trained several (default: the named trainer)"
+    )
+
+
 def add_output(parser: argparse.ArgumentParser, styles: Mapping[str, str]) -> None:
     """`styles` gives the format for each suffix."""
     parser.add_argument("--format", choices=list(styles.values()), help="by default the output's suffix, or text")

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from fed.cli.flags import add_moved_backbone, add_output
+from fed.cli.flags import add_method, add_moved_backbone, add_output, add_set
 from fed.cli.numbers import number
 from fed.utils.limits import MOST_WHOLE_NUMBER
 from fed.utils.output import Output
@@ -17,9 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--client", default="", help="a site's name or a client's number: use its own model in place of the global one"
     )
-    parser.add_argument(
-        "--method", default="", help="which method, if the run trained several (default: the named trainer)"
-    )
+    add_method(parser)
     parser.add_argument(
         "--adapter",
         default="",
@@ -43,14 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the share of the known classes' images that the threshold keeps (default 0.95)",
     )
     add_moved_backbone(parser)
-    parser.add_argument(
-        "--set",
-        nargs=2,
-        action="append",
-        default=[],
-        metavar=("KEY", "VALUE"),
-        help="an adapter's key, or one such as DEVICE; TTA keys start as the run's",
-    )
+    add_set(parser, "an adapter's key, or one such as DEVICE; TTA keys start as the run's")
     parser.add_argument(
         "--skip-unreadable", action="store_true", help="list unreadable images on standard error, and go on"
     )

@@ -199,9 +199,10 @@ class DriftMeter:
         if not len(axes := axes[sizes > 1e-6]):  # the directions in which a change of mix can move the mean
             return 0.0
         apart = apart @ axes.mT
-        between, turned = torch.linalg.eigh(usual * apart.mT @ apart)
-        scaled = turned * (between + _RIDGE * self._reference.variance_within).rsqrt()
-        covariance = scaled.mT @ (usual * apart.mT @ apart + axes @ within @ axes.mT) @ scaled
+        between = usual * apart.mT @ apart
+        variances, turned = torch.linalg.eigh(between)
+        scaled = turned * (variances + _RIDGE * self._reference.variance_within).rsqrt()
+        covariance = scaled.mT @ (between + axes @ within @ axes.mT) @ scaled
         noise = 1 / self._images + 1 / self._reference.mix.sum().item()
         return ((shares - usual) @ apart @ scaled).square().sum().item() / (noise * _rare_size(covariance) + _LEAST_MIX)
 

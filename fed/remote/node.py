@@ -55,11 +55,10 @@ class Node:
             while True:
                 if self._await_server():
                     refused_since = None
-                started, answered = time.monotonic(), 0
-                with self.running() as process, self._watching(is_admitted := Event()):
+                started, is_admitted = time.monotonic(), Event()
+                with self.running() as process, self._watching(is_admitted):
                     while process.poll() is None:
                         if _answer_one(calls, answer):
-                            answered += 1
                             is_admitted.set()
                             self.status.note(connection="connected", last_contact=now())
                         if is_finished():
@@ -69,7 +68,7 @@ class Node:
                             return
                 self.status.note(connection="dropped or refused by the server; joining again")
                 self._raise_refusal()
-                if answered or time.monotonic() - started > _ACCEPTED_AFTER_SECONDS:
+                if is_admitted.is_set() or time.monotonic() - started > _ACCEPTED_AFTER_SECONDS:
                     log.info("Lost the server; joining again")
                     refused_since = None
                 elif refused_since is None:

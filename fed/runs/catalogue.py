@@ -7,13 +7,14 @@ from tabulate import tabulate
 
 from fed.data.partitions import PARTITIONS
 from fed.settings.config import presets
+from fed.settings.dataset_names import shipped_stems
 from fed.settings.registry import ADAPTER_REGISTRY, DATASET_REGISTRY, SERVER_REGISTRY, TRAINER_REGISTRY
-from fed.settings.yaml_files import load_yaml, read_yaml, shipped
+from fed.settings.yaml_files import load_yaml, shipped
 
 
 def catalogue() -> Iterator[str]:
     """A table for each kind of thing."""
-    stems = {read_yaml(path)["DATASET.NAME"]: stem for stem, path in shipped("datasets").items()}
+    stems = shipped_stems()
     sections = {
         "Trainers": TRAINER_REGISTRY,
         "Adapters": ADAPTER_REGISTRY,

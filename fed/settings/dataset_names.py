@@ -13,6 +13,11 @@ from fed.utils.files import path_from
 FOLDER_DATASET = "ImageFolder"  # the registered dataset that reads a path
 
 
+def shipped_stems() -> dict[str, str]:
+    """The stem of each file in configs/datasets, by the DATASET.NAME that it sets."""
+    return {read_yaml(path)["DATASET.NAME"]: stem for stem, path in shipped("datasets").items()}
+
+
 def dataset_entries(listed: str, host_datasets: Collection[str] = ()) -> list[str]:
     """The datasets of a comma list, each as a registered name or an absolute path.
 

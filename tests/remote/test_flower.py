@@ -235,9 +235,7 @@ def test_flower_shuts_out_a_replaced_key_while_it_runs_and_takes_the_new_one(mac
 @pytest.mark.sigkill
 def test_flower_leaves_out_a_killed_site_which_rejoins_with_its_state(machines, tmp_path):
     """Round 3 waits for north, which in turn waits until south is back."""
-    waiting = HOLDING.replace("== 2", "== 3").replace(
-        "time.sleep(1000)", "import os\n        while not os.path.exists('go'): time.sleep(0.2)"
-    )
+    waiting = HOLDING.replace("== 2", "== 3")
     server = machines.server("--trainer", "FedOTP", "FED.ROUNDS", 4)
     north, south = machines.site("north", code=waiting), machines.site("south", code=HOLDING)
     south.says("holding")
